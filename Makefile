@@ -1,0 +1,48 @@
+PYTHON ?= python3
+CUDA ?= 13
+MANIFEST ?= manifests/default.toml
+CACHE ?= .cache/cubinet
+
+# The DSL always takes the newest compiler that is installed, so CUDA 12 needs an environment without 13.
+ifeq ($(CUDA),12)
+VENV := .venv-cu12
+EXTRA := build-cu12
+BUNDLE ?= artifacts-cu12
+else
+VENV := .venv
+EXTRA := build
+BUNDLE ?= artifacts
+endif
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+BUILD := $(BIN)/cubinet build --cuda $(CUDA) --cache $(CACHE)
+
+.PHONY: artifacts test lint test-bundle clean
+
+artifacts: $(VENV)/.build
+	$(BUILD) $(MANIFEST) -o $(BUNDLE)
+
+# What the GPU tests and the benchmarks need besides the default bundle.
+test-bundle: $(VENV)/.build
+	$(BUILD) tests/gpu/*.toml examples/*.toml manifests/quantized.toml manifests/moe.toml -o build/test-bundle
+
+test: lint artifacts test-bundle
+	$(BIN)/pytest
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+clean: $(VENV)/.build
+	$(BIN)/cubinet clean $(BUNDLE) --cache $(CACHE)
+
+$(VENV)/.build: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) '.[$(EXTRA)]'
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.build
+	$(INSTALL) '.[dev]'
+	touch $@

@@ -1,0 +1,67 @@
+"""The epilogues that a manifest names without a file. They are written as a user's would be."""
+
+from typing import Any
+
+from cubinet.epilogue import (
+    Choice,
+    Full,
+    Row,
+    Scalar,
+    epilogue,
+    gelu,
+    gelu_tanh,
+    if_given,
+    relu,
+    silu,
+    switch,
+)
+from cubinet.schema import Graph
+
+_BIAS = Row("input", optional=True)
+_ACTIVATION = Choice("none", "relu", "gelu", "gelu_tanh", "silu")
+_RESIDUAL = Full("out", optional=True)
+
+
+def _plus(x: Any, operand: Any) -> Any:
+    return if_given(operand, lambda value: x + value, x)
+
+
+def _activated(x: Any, choice: Any) -> Any:
+    return switch(choice, none=x, relu=relu(x), gelu=gelu(x), gelu_tanh=gelu_tanh(x), silu=silu(x))
+
+
+@epilogue(bias=_BIAS)
+def bias(accum: Any, bias: Any) -> Any:
+    return _plus(accum, bias)
+
+
+@epilogue(activation=_ACTIVATION)
+def activation(accum: Any, activation: Any) -> Any:
+    return _activated(accum, activation)
+
+
+@epilogue(residual=_RESIDUAL)
+def residual(accum: Any, residual: Any) -> Any:
+    return _plus(accum, residual)
+
+
+@epilogue(bias=_BIAS, activation=_ACTIVATION, residual=_RESIDUAL)
+def linear(accum: Any, bias: Any, activation: Any, residual: Any) -> Any:
+    return _plus(_activated(_plus(accum, bias), activation), residual)
+
+
+@epilogue(alpha=Scalar(), beta=Scalar(), C=Full("out", optional=True))
+def alpha_beta(accum: Any, alpha: Any, beta: Any, C: Any) -> Any:
+    return if_given(C, lambda value: alpha * accum + beta * value, alpha * accum)
+
+
+@epilogue(gated=True, activation=Choice("silu", "gelu_tanh"))
+def gated(gate: Any, up: Any, activation: Any) -> Any:
+    return switch(activation, silu=silu(gate), gelu_tanh=gelu_tanh(gate)) * up
+
+
+BUILT_IN = {each.function.__name__: each for each in (bias, activation, residual, linear, alpha_beta, gated)}
+
+
+def is_users(graph: Graph | None) -> bool:
+    return graph is not None and graph.name not in BUILT_IN

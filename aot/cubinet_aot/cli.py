@@ -1,0 +1,189 @@
+"""The command's arguments. Exit status: 0 done, 1 failed, 2 bad usage or manifest."""
+
+import sys
+from enum import StrEnum
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import cubinet
+from cubinet.bundle import Bundle, Catalog
+from cubinet.problems.view import View
+from cubinet_aot import build as builder
+from cubinet_aot import output, store
+from cubinet_aot.errors import ManifestError
+from cubinet_aot.manifest import at_key
+from cubinet_aot.manifest_values import KEYS
+
+app = typer.Typer(
+    help="Build GPU kernels ahead of time, and inspect the bundles that hold them.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Folder = Annotated[Path, Argument(metavar="BUNDLE", help="A bundle's directory.")]
+Only = Annotated[
+    list[str] | None, Option(metavar="GLOB", help="Keep entries or variants whose name matches.")
+]
+
+
+class Layout(StrEnum):
+    row = "row"
+    column = "column"
+
+
+@app.command()
+def build(
+    manifests: Annotated[list[Path], Argument(metavar="MANIFEST...")],
+    bundle: Annotated[Path, Option("-o", "--output", help="The bundle to write.")] = Path("artifacts"),
+    cache: Annotated[
+        Path, Option(help="Where compiled variants are kept between builds.")
+    ] = builder.DEFAULT_CACHE,
+    jobs: Annotated[
+        int | None, Option("-j", "--jobs", min=1, help="Workers. Default: one for each core.")
+    ] = None,
+    only: Only = None,
+    cuda: Annotated[
+        int | None, Option(min=12, max=13, help="Fail unless this CUDA major version compiles.")
+    ] = None,
+    timeout: Annotated[
+        float, Option(min=0.001, max=1e6, help="Seconds for one variant.")
+    ] = builder.DEFAULT_TIMEOUT,
+    json: Json = False,
+) -> None:
+    """Compile manifests into a bundle."""
+    with output.progress("compiling") as progress:
+        report = builder.build(
+            manifests,
+            bundle,
+            cache=cache,
+            workers=jobs,
+            only=only or (),
+            cuda=cuda,
+            timeout=timeout,
+            progress=progress,
+        )
+    text = f"{bundle}: {report.variants} variants, {report.compiled} compiled, {report.cached} cached"
+    output.report(
+        report._asdict(),
+        text + f", {report.dropped} unsupported combinations dropped" * bool(report.dropped),
+        json,
+    )
+
+
+@app.command("list")
+def list_artifacts(bundle: Folder, only: Only = None, json: Json = False) -> None:
+    """List a bundle's artifacts."""
+    found = [each for each in cubinet.load(bundle).find() if not only or _matches(each, only)]
+    rows = [(each.id, each.resources.registers, each.resources.shared_memory, each.name) for each in found]
+    output.report(found, output.table([("id", "registers", "shared", "name"), *rows]), json)
+
+
+def _matches(artifact: cubinet.Artifact, patterns: list[str]) -> bool:
+    names = (artifact.name, *artifact.name.rsplit("/", 1))
+    return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+
+@app.command()
+def show(
+    bundle: Folder,
+    artifact: Annotated[str, Argument(help="A name, an id, or the start of one.")],
+    json: Json = False,
+) -> None:
+    """Print one artifact's metadata."""
+    found = [
+        each
+        for each in cubinet.load(bundle).find()
+        if each.id.startswith(artifact) or _matches(each, [artifact])
+    ]
+    if len(found) != 1:
+        raise cubinet.ArgumentError(
+            f"{artifact!r} matches {len(found)} artifacts; `cubinet list` shows their ids"
+        )
+    output.report(found[0], output.as_json(found[0]), json)
+
+
+@app.command()
+def verify(bundle: Folder, json: Json = False) -> None:
+    """Check every file of a bundle against its index."""
+    from cubinet_aot.verify import faults
+
+    catalog = Catalog([Bundle(bundle)])
+    artifacts = list(catalog.artifacts())
+    found = [fault for artifact in artifacts for fault in faults(catalog, artifact)]
+    text = "\n".join([*found, f"{bundle}: {len(artifacts)} artifacts, {len(found)} faults"])
+    output.report({"artifacts": len(artifacts), "faults": found}, text, json)
+    raise typer.Exit(1 if found else 0)
+
+
+@app.command()
+def explain(
+    bundle: Folder,
+    m: Annotated[int, Argument(min=0)],
+    n: Annotated[int, Argument(min=0)],
+    k: Annotated[int, Argument(min=0)],
+    batch: Annotated[int | None, Option(min=0)] = None,
+    dtype: str = "bfloat16",
+    out_dtype: str | None = None,
+    a_layout: Layout = Layout.row,
+    b_layout: Layout = Layout.column,
+    out_layout: Layout = Layout.row,
+    arch: Annotated[str, Option(help="The device.")] = "sm_90",
+    json: Json = False,
+) -> None:
+    """Say which artifact serves an M × N × K GEMM, and why. Exits 1 if none does."""
+    with at_key("explain", "dtype"):
+        dtype = KEYS["gemm"]["dtype"](dtype)
+        out_dtype = KEYS["gemm"]["out_dtype"](out_dtype) if out_dtype else cubinet.dtypes.product_dtype(dtype)
+
+    def matrix(rows: int, columns: int, layout: Layout, dtype: Any) -> View:
+        shape, strides = (
+            (batch, rows, columns),
+            (rows * columns, *((columns, 1) if layout == "row" else (1, rows))),
+        )
+        return View.of(shape[batch is None :], strides[batch is None :], dtype)  # type: ignore[arg-type]
+
+    kernels = cubinet.load(bundle)
+    call = "gemm", matrix(m, k, a_layout, dtype), matrix(k, n, b_layout, dtype)
+    options: dict[str, Any] = {"out": matrix(m, n, out_layout, out_dtype), "arch": arch}
+    text, found = kernels.explain(*call, **options), kernels.find(*call, **options)
+    output.report({"artifacts": [each.id for each in found], "explanation": text}, text, json)
+    raise typer.Exit(0 if found or 0 in (batch, m, n) else 1)
+
+
+@app.command()
+def clean(
+    bundle: Annotated[Path | None, Argument(metavar="[BUNDLE]")] = None,
+    cache: Annotated[
+        Path | None, Option(help="Also remove from this cache all that BUNDLE does not list.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Delete the artifacts that a bundle's index no longer lists. Without BUNDLE, empty the cache."""
+    if bundle is None and cache is None:
+        raise cubinet.ArgumentError("name a bundle, a --cache, or both")
+    removed, keep = 0, set[str]()
+    if bundle:
+        Bundle(bundle)
+        with store.locked(bundle, exclusive=True):
+            keep = {each.id for each in cubinet.load(bundle).find()}
+            removed += store.remove_all_but(bundle, keep)
+    if cache and cache.is_dir():
+        if (cache / cubinet.schema.INDEX_FILE).exists():
+            raise cubinet.ArgumentError(f"{cache} is a bundle, not a cache")
+        with store.locked(cache, exclusive=True):
+            removed += store.remove_all_but(cache, keep)
+    output.report({"removed": removed}, f"removed {removed} artifacts", json)
+
+
+def run() -> None:
+    try:
+        app(prog_name="cubinet")
+    except (cubinet.Error, OSError) as error:
+        print(f"error: {output.printable(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ManifestError | cubinet.ArgumentError) else 1)

@@ -1,0 +1,76 @@
+"""Compiles and links one variant. Runs in a worker."""
+
+import pkgutil
+import shlex
+import subprocess
+import tempfile
+import warnings
+from pathlib import Path
+
+import cutlass
+import msgspec
+from cutlass import cute
+
+from cubinet.bundle import sha256
+from cubinet.schema import CUBIN_FILE, ENTRY, LIBRARY_FILE, META_FILE, Artifact, Resources
+from cubinet_aot.cubin import inspect_cubin
+from cubinet_aot.errors import BuildError
+from cubinet_aot.job import Job
+from cubinet_aot.toolchain import c_compiler, libraries
+
+_OPTIONS = "--enable-tvm-ffi --keep-cubin --divmod-semantics=legacy"
+# Left alone, the host code would use every instruction of the build machine's CPU.
+_HOST_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
+# With `-z now`, a CUDA runtime that is too old fails at load and not at some later launch.
+_LINK = "-shared -s -Wl,-z,defs,-z,now,-z,nodelete,-z,noexecstack,--gc-sections,--exclude-libs,ALL,--build-id=none"
+
+
+def compile_job(job: Job) -> dict[str, bytes]:
+    """The artifact's files, by name."""
+    variant, toolchain = job.variant, job.toolchain
+    if cutlass.CUDA_VERSION.major != toolchain.cuda:
+        raise BuildError(
+            f"the compiler is CUDA {cutlass.CUDA_VERSION.major}, and the build is for {toolchain.cuda}"
+        )
+    kernel = pkgutil.resolve_name(job.kernel)(variant)
+    kernel.kernel.set_name_prefix(f"cubinet_{job.label}", remove_cutlass_symbol=True, keep_mangled_name=False)
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
+        warnings.simplefilter("error")
+        options = f"{_OPTIONS} --gpu-arch {variant.arch} --dump-dir {shlex.quote(scratch)}"
+        compiled = cute.compile(kernel, *kernel.fake_arguments(), options=options)
+        compiled.export_to_c(
+            f"{scratch}/kernel.o", ENTRY, export_only_tvm_ffi_symbols=True, host_cpu=_HOST_CPUS[toolchain.cpu]
+        )
+        command = [
+            *c_compiler(),
+            *_LINK.split(),
+            "-o",
+            LIBRARY_FILE,
+            "kernel.o",
+            *map(str, libraries(toolchain.cuda)),
+        ]
+        if (link := subprocess.run(command, cwd=scratch, capture_output=True, text=True)).returncode:
+            raise BuildError(f"linking failed: {link.stderr.strip()}")
+        files = {
+            LIBRARY_FILE: Path(scratch, LIBRARY_FILE).read_bytes(),
+            CUBIN_FILE: bytes(compiled.__cubin__),
+        }
+
+    cubin = inspect_cubin(files[CUBIN_FILE])
+    if cubin.capability != int(variant.arch.strip("sm_af")):
+        raise BuildError(f"the cubin is for sm_{cubin.capability}, and {variant.arch} was asked for")
+    if cubin.stack and not job.may_spill:
+        raise BuildError(
+            f"it spills registers: {cubin.stack} bytes of stack for each thread; use a smaller tile"
+        )
+    artifact = Artifact(
+        **msgspec.structs.asdict(variant),
+        id=job.id,
+        name=job.label,
+        resources=Resources(cubin.registers, kernel.shared_memory, cubin.stack),
+        toolchain=toolchain,
+        digests={name: sha256(data) for name, data in files.items()},
+    )
+    return files | {
+        META_FILE: msgspec.json.format(msgspec.json.encode(artifact, order="deterministic")) + b"\n"
+    }

@@ -1,0 +1,86 @@
+"""Finds and traces the epilogue that a manifest names."""
+
+import runpy
+import sys
+import sysconfig
+import traceback
+from pathlib import Path
+from typing import Any
+
+import cubinet
+from cubinet.epilogue.tracing import Epilogue, EpilogueError
+from cubinet.schema import Graph
+from cubinet_aot.builtin_epilogues import BUILT_IN
+from cubinet_aot.manifest_values import BadValue, not_among
+
+_NOT_THE_USERS = (
+    "<",
+    str(Path(cubinet.__file__).parent) + "/",
+    str(Path(__file__).parent) + "/",
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib")),
+)
+
+
+class EpilogueFiles:
+    """Runs each file once."""
+
+    def __init__(self) -> None:
+        self._files: dict[Path, dict[str, Any]] = {}
+
+    def graph(self, reference: str, folder: Path) -> Graph | None:
+        """`reference` is "none", a built-in, or "file.py:function" relative to `folder`."""
+        file, colon, name = reference.rpartition(":")
+        if not colon:
+            if name.lower() not in ("none", *BUILT_IN):
+                raise BadValue(not_among(name, ("none", *BUILT_IN, "FILE.py:function")))
+            return BUILT_IN[name.lower()].trace() if name.lower() in BUILT_IN else None
+        path = folder / file
+        if not path.is_file():
+            raise BadValue(f"there is no file {path}")
+        namespace = self._run(path)
+        if not isinstance(found := namespace.get(name), Epilogue):
+            names = (
+                ", ".join(key for key, value in namespace.items() if isinstance(value, Epilogue)) or "none"
+            )
+            raise BadValue(f"{path} has no function {name!r} marked with @epilogue(...); it has {names}")
+        code = found.function.__code__
+        definition = f"{code.co_filename}:{code.co_firstlineno}"
+        if found.function.__name__ in ("none", *BUILT_IN):
+            raise BadValue(
+                f"{definition}: {found.function.__name__} is the name of a built-in epilogue; rename it"
+            )
+        try:
+            return found.trace()
+        except Exception as error:
+            raise BadValue(_located(error, definition)) from error
+
+    def _run(self, path: Path) -> dict[str, Any]:
+        if path not in self._files:
+            # As for a script, modules beside the file can be imported; they are forgotten afterwards.
+            folder, modules, writes = str(path.parent.absolute()), set(sys.modules), sys.dont_write_bytecode
+            sys.path.insert(0, folder)
+            sys.dont_write_bytecode = True
+            try:
+                self._files[path] = runpy.run_path(str(path))
+            except Exception as error:
+                raise BadValue(_located(error, str(path))) from error
+            finally:
+                sys.path.remove(folder)
+                sys.dont_write_bytecode = writes
+                for name in set(sys.modules) - modules:
+                    if Path(getattr(sys.modules[name], "__file__", None) or "/").parent == Path(folder):
+                        del sys.modules[name]
+        return self._files[path]
+
+
+def _located(error: Exception, default: str) -> str:
+    """The message, after the last of the user's lines that led to it."""
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith(_NOT_THE_USERS)
+    ]
+    where = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else default
+    if isinstance(error, SyntaxError):
+        return f"{error.filename}:{error.lineno}: {error.msg}"
+    return f"{where}: {error if isinstance(error, EpilogueError) else f'{type(error).__name__}: {error}'}"

@@ -1,0 +1,55 @@
+"""What a family is asked for, and how it declines."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from cubinet.schema import Graph, Precision, Variant
+
+
+class Unsupported(Exception):
+    """A family cannot build this. The message completes "the family ..."."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Unsupported(reason)
+
+
+class GemmRequest(NamedTuple):
+    """One combination of a `[[gemm]]` entry's values. None leaves the choice to the family."""
+
+    arch: str
+    dtype: str
+    b_dtype: str | None = None
+    out_dtype: str | None = None
+    accumulator: str | None = None
+    precision: Precision = "full"
+    a_layout: str = "row"
+    b_layout: str = "column"
+    out_layout: str = "row"
+    alignment: int | None = None
+    out_alignment: int | None = None
+    epilogue: Graph | None = None
+    family: str | None = None
+    tile: tuple[int, ...] | None = None
+    cluster: tuple[int, ...] | None = None
+    stages: int | None = None
+    schedule: str | None = None
+
+
+class CopyRequest(NamedTuple):
+    """One combination of a `[[copy]]` entry's values."""
+
+    arch: str
+    dtype: str
+    out_dtype: str | None = None
+    family: str | None = None
+    tile: tuple[int, ...] | None = None
+
+
+class Family(NamedTuple):
+    """`kernel` is "module:class". It stays text, so that planning never imports the compiler."""
+
+    op: str
+    kernel: str
+    variants: Callable[[Any], Iterable[Variant]]

@@ -1,0 +1,1 @@
+"""CuTe DSL code. Only compile workers import it."""

@@ -1,0 +1,87 @@
+"""Stores fragments through shared memory, so that global memory sees whole lines.
+
+Each warp has buffers of its own, so no warp waits for another.
+"""
+
+from typing import Any
+
+import cutlass
+from cutlass import Int32, Int64, cute
+
+from cubinet.dtypes import ITEMSIZE
+from cubinet_aot.kernels import ptx
+from cubinet_aot.kernels.gemm import tma
+from cubinet_aot.kernels.gemm.fragment import Fragment, Matrix
+from cubinet_aot.kernels.numeric import to_words
+
+ROWS = 16
+
+
+class Staging:
+    """`buffers` for each warp, each holding one fragment of `columns`."""
+
+    def __init__(self, dtype: str, columns: int, buffers: int) -> None:
+        self.dtype, self.columns, self.buffers = dtype, columns, buffers
+        self.size = ITEMSIZE[dtype]
+        self.pitch = columns * self.size
+        self.bytes_per_warp = buffers * ROWS * self.pitch
+
+    def describe(self, out: Matrix, batches: Int32, rows: Int32, columns: Int32) -> tma.TensorMap:
+        strides = [out.p_stride, out.batch_stride]
+        return tma.describe(
+            out.address, self.size, [columns, rows, batches], strides, [self.columns, ROWS, 1]
+        )
+
+    def _swizzled(self, row: Any, byte: Any) -> Int32:
+        offset = row * self.pitch + byte
+        return offset ^ ((offset >> 3) & (self.pitch - 16))
+
+    def _fill(self, buffer: Int32, values: list[Any]) -> None:
+        lane, words = cute.arch.lane_idx(), to_words(values, self.dtype)
+        for i in range(0, len(words), 4):
+            if self.size == 2:
+                address = buffer + self._swizzled(lane & 15, (lane & 16) + i * 8)
+                ptx.asm(
+                    f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {ptx.registers(1, 4)};",
+                    address,
+                    *words[i : i + 4],
+                )
+            else:
+                address = buffer + self._swizzled(lane >> 2, (lane & 3) * 8 + i * 8)
+                ptx.store(address, words[i : i + 2], 8)
+                ptx.store(address, words[i + 2 : i + 4], 8, 8 * self.pitch)
+
+    @cute.jit
+    def store_by_tma(
+        self, buffers: Int32, target: Int64, fragment: Fragment, values: list[Any], step: Any
+    ) -> None:
+        """Needs a 16-byte aligned output. The steps of a tile must be a multiple of the buffers."""
+        buffer, place = buffers + step % self.buffers * (ROWS * self.pitch), fragment.place
+        cute.arch.cp_async_bulk_wait_group(self.buffers - 1, read=True)
+        cute.arch.sync_warp()
+        self._fill(buffer, values)
+        cute.arch.fence_view_async_shared()
+        cute.arch.sync_warp()
+        with cute.arch.elect_one():
+            copy = "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [$0, {$2, $3, $4}], [$1];"
+            ptx.asm(copy, target, buffer, place.q, place.p, place.batch)
+        cute.arch.cp_async_bulk_commit_group()
+
+    def store_by_lanes(
+        self, buffer: Int32, out: Matrix, fragment: Fragment, values: list[Any], _: Any
+    ) -> None:
+        """For rows at any alignment: the lanes of a warp write neighbouring elements."""
+        lane, place = cute.arch.lane_idx(), fragment.place
+        cute.arch.sync_warp()
+        self._fill(buffer, values)
+        cute.arch.sync_warp()
+        spots = [(row, column) for row in range(ROWS) for column in range(0, self.columns, 32)]
+        words = [
+            ptx.load(buffer + self._swizzled(row, (lane + column) * self.size), self.size)
+            for row, column in spots
+        ]
+        first = out.at(place.batch, place.p) + Int64(place.q + lane) * self.size
+        rows, columns = place.p_end - place.p, cutlass.min(place.q_end - place.q, self.columns) - lane
+        for (row, column), word in zip(spots, words, strict=True):
+            inside = (rows > row) & (columns > column)
+            ptx.store(first + out.p_stride * row, word, self.size, column * self.size, when=inside)

@@ -1,0 +1,126 @@
+"""The keys of a manifest's entries, and how their values may be spelled."""
+
+import difflib
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from cubinet.dtypes import FLOAT8, FLOATS, INT8, ITEMSIZE
+from cubinet_aot.families import FAMILIES
+
+ARCHS = ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100f", "sm_120f")
+_ALIASES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "f16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+    "f32": "float32",
+    "e4m3": "float8_e4m3fn",
+    "e4m3fn": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
+    "col": "column",
+    "rowmajor": "row",
+    "columnmajor": "column",
+}
+Parser = Callable[[Any], Any]
+
+
+class BadValue(Exception):
+    """Says what is wrong and what is allowed; the caller adds where."""
+
+
+def not_among(value: object, allowed: Iterable[object]) -> str:
+    names = [str(each) for each in allowed]
+    close = difflib.get_close_matches(str(value), names, 1)
+    return f"{value!r:.80} is not one of {', '.join(names)}" + (
+        f"; did you mean {close[0]}?" if close else ""
+    )
+
+
+def _bare(text: str) -> str:
+    return re.sub(r"^torch\.|[-_\s]", "", text.strip().lower())
+
+
+def word(*allowed: str) -> Parser:
+    """One of these names, in any case, with or without separators."""
+    spellings = {_bare(name): name for name in allowed} | {
+        key: name for key, name in _ALIASES.items() if name in allowed
+    }
+
+    def parse(value: Any) -> str:
+        if not isinstance(value, str) or _bare(value) not in spellings:
+            raise BadValue(not_among(value, allowed))
+        return spellings[_bare(value)]
+
+    return parse
+
+
+def number(allowed: range | tuple[int, ...]) -> Parser:
+    def parse(value: Any) -> int:
+        if type(value) is not int or value not in allowed:
+            if isinstance(allowed, range):
+                raise BadValue(f"{value!r:.80} is not a whole number from {allowed[0]} to {allowed[-1]}")
+            raise BadValue(not_among(value, allowed))
+        return value
+
+    return parse
+
+
+def extents(lengths: tuple[int, ...], example: str) -> Parser:
+    def parse(value: Any) -> tuple[int, ...]:
+        if (
+            not isinstance(value, list)
+            or len(value) not in lengths
+            or not all(type(x) is int and x > 0 for x in value)
+        ):
+            raise BadValue(
+                f"{value!r:.80} is not {' or '.join(map(str, lengths))} positive whole numbers, such as {example}"
+            )
+        return tuple(value)
+
+    return parse
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise BadValue(f"{value!r:.80} is not a string")
+    return value.strip()
+
+
+def _families(op: str) -> Parser:
+    return word(*(name for name, family in FAMILIES.items() if family.op == op))
+
+
+_GEMM_INPUT = word(*FLOATS, *INT8, *FLOAT8)
+_LAYOUT = word("row", "column", "any")
+_ALIGNMENT = number((1, 2, 4, 8, 16))
+LIST_VALUED = ("tile", "cluster")
+KEYS: dict[str, dict[str, Parser]] = {
+    "gemm": {
+        "arch": word(*ARCHS),
+        "dtype": _GEMM_INPUT,
+        "b_dtype": _GEMM_INPUT,
+        "out_dtype": word(*FLOATS, "int32", "uint32"),
+        "accumulator": word("float32", "float16", "int32"),
+        "precision": word("full", "tf32", "fast"),
+        "a_layout": _LAYOUT,
+        "b_layout": _LAYOUT,
+        "out_layout": _LAYOUT,
+        "alignment": _ALIGNMENT,
+        "out_alignment": _ALIGNMENT,
+        "epilogue": _text,
+        "family": _families("gemm"),
+        "tile": extents((2, 3), "[128, 256]"),
+        "cluster": extents((2, 3), "[2, 1]"),
+        "stages": number(range(2, 33)),
+        "schedule": word("cooperative", "pingpong"),
+    },
+    "copy": {
+        "arch": word(*ARCHS),
+        "dtype": word(*ITEMSIZE),
+        "out_dtype": word(*ITEMSIZE),
+        "family": _families("copy"),
+        "tile": extents((2,), "[64, 64]"),
+    },
+}

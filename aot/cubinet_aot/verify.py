@@ -1,0 +1,23 @@
+"""Checks a bundle's files against its index."""
+
+from cubinet.bundle import Catalog
+from cubinet.errors import BundleError
+from cubinet.schema import CUBIN_FILE, LIBRARY_FILE, META_FILE, Artifact
+from cubinet_aot import store
+from cubinet_aot.cubin import inspect_cubin
+
+
+def faults(catalog: Catalog, artifact: Artifact) -> list[str]:
+    found, paths = [], {}
+    for name in (LIBRARY_FILE, CUBIN_FILE, META_FILE):
+        try:
+            paths[name] = catalog.checked_file(artifact, name)
+        except BundleError as error:
+            found.append(str(error))
+    if META_FILE in paths and store.listed(paths[META_FILE].read_bytes(), artifact.name) != artifact:
+        found.append(f"the index's row for {artifact.id} differs from {paths[META_FILE]}")
+    if CUBIN_FILE in paths:
+        capability = inspect_cubin(paths[CUBIN_FILE].read_bytes()).capability
+        if capability != int(artifact.arch.strip("sm_af")):
+            found.append(f"{paths[CUBIN_FILE]} is for sm_{capability}, and the index says {artifact.arch}")
+    return found

@@ -1,0 +1,33 @@
+"""A compile worker: answers each job on standard input with an outcome, one JSON line each."""
+
+import os
+import sys
+import traceback
+
+import msgspec
+
+from cubinet_aot.errors import BuildError
+from cubinet_aot.job import Job, Outcome
+
+
+def main() -> None:
+    # Whatever the compiler prints must stay out of the answers.
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    # tvm_ffi would spend seconds importing a torch that compiling has no use for.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    from cubinet_aot.compiler import compile_job
+
+    for line in sys.stdin.buffer:
+        try:
+            outcome = Outcome(compile_job(msgspec.json.decode(line, type=Job)))
+        except (BuildError, OSError) as error:
+            outcome = Outcome(error=str(error))
+        except Exception:
+            outcome = Outcome(error=traceback.format_exc(limit=-8))
+        answers.write(msgspec.json.encode(outcome) + b"\n")
+        answers.flush()
+
+
+if __name__ == "__main__":
+    main()

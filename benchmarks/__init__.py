@@ -1,0 +1,1 @@
+"""Benchmarks, run on a GPU host as `python -m benchmarks.NAME`."""

@@ -1,0 +1,103 @@
+"""Reads bundles: the index at once, a group's rows on first use, a file only with its digest checked."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from cubinet.errors import BundleError
+from cubinet.schema import FORMAT_VERSION, INDEX_FILE, Artifact, Graph, Index, Row
+
+
+class _Version(msgspec.Struct):
+    format: int
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+class Bundle:
+    """One directory of artifacts, as its index described it when it was opened."""
+
+    def __init__(self, path: Path, digest: str | None = None) -> None:
+        self.path = path.absolute()
+        data = self._read(self.path / INDEX_FILE)
+        if digest is not None and sha256(data) != digest.lower():
+            raise BundleError(
+                f"{self.path / INDEX_FILE} has SHA-256 {sha256(data)}, but {digest} was asked for"
+            )
+        if (version := self.decode(data, _Version).format) != FORMAT_VERSION:
+            raise BundleError(
+                f"{self.path} has format version {version}, and this loader reads {FORMAT_VERSION}; upgrade cubinet"
+            )
+        self.index: Index = self.decode(data, Index)
+
+    def decode(self, data: bytes | msgspec.Raw, kind: Any) -> Any:
+        """A part of the index."""
+        try:
+            return msgspec.json.decode(data, type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise BundleError(f"{self.path / INDEX_FILE} is damaged: {error}") from error
+
+    def group(self, name: str) -> list[Artifact]:
+        artifacts = []
+        for row in self.decode(self.index.groups.get(name, b"[]"), list[Row]):
+            if row.epilogue is not None and row.epilogue not in self.index.epilogues:
+                raise BundleError(
+                    f"{self.path / INDEX_FILE} is damaged: it lacks the epilogue {row.epilogue!r}"
+                )
+            fields = msgspec.structs.asdict(row) | {"epilogue": self.index.epilogues.get(row.epilogue)}
+            artifacts.append(Artifact(**fields))
+        return artifacts
+
+    def checked_file(self, artifact: Artifact, name: str) -> Path:
+        """The path of one of an artifact's files, once its digest has matched the index."""
+        path = self.path / artifact.id / name
+        found, expected = sha256(self._read(path)), artifact.digests.get(name)
+        if found != expected:
+            raise BundleError(f"{path} is damaged: its SHA-256 is {found}, and the index says {expected}")
+        return path
+
+    @staticmethod
+    def _read(path: Path) -> bytes:
+        try:
+            return path.read_bytes()
+        except OSError as error:
+            raise BundleError(f"cannot read {path}: {error.strerror}") from error
+
+
+class Catalog:
+    """The artifacts of several bundles as one."""
+
+    def __init__(self, bundles: Sequence[Bundle]) -> None:
+        self.bundles = bundles
+        self.epilogues: dict[str, Graph] = {}
+        self._groups: dict[str, list[Artifact]] = {}
+        self._homes: dict[str, Bundle] = {}
+        for bundle in bundles:
+            for name, graph in bundle.index.epilogues.items():
+                if self.epilogues.setdefault(name, graph) != graph:
+                    first = next(other.path for other in bundles if name in other.index.epilogues)
+                    raise BundleError(
+                        f"the epilogue {name!r} has different definitions in {first} and {bundle.path}"
+                    )
+
+    def group(self, name: str) -> list[Artifact]:
+        if name not in self._groups:
+            artifacts: dict[str, Artifact] = {}
+            for bundle in self.bundles:
+                for artifact in bundle.group(name):
+                    artifacts.setdefault(artifact.id, artifact)
+                    self._homes.setdefault(artifact.id, bundle)
+            self._groups[name] = list(artifacts.values())
+        return self._groups[name]
+
+    def artifacts(self) -> Iterable[Artifact]:
+        for name in sorted({name for bundle in self.bundles for name in bundle.index.groups}):
+            yield from self.group(name)
+
+    def checked_file(self, artifact: Artifact, name: str) -> Path:
+        return self._homes[artifact.id].checked_file(artifact, name)

@@ -1,0 +1,257 @@
+"""The objects that serving code holds: an open set of bundles, and a plan."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cubinet.bundle import Bundle, Catalog
+from cubinet.device import Device
+from cubinet.errors import ArgumentError, BundleError, NoKernelError
+from cubinet.operations import DESCRIBERS, Operations
+from cubinet.problems.base import Choice, Problem
+from cubinet.schema import Artifact
+from cubinet.selection import Selector
+from cubinet.tensors import gpu_of, views_of
+
+MAX_LAUNCHES = 8192
+Launch = Callable[[Sequence[Any], list[int], Sequence[Any]], Any]
+
+
+class _Call(NamedTuple):
+    op: str
+    tensors: Sequence[Any]
+    options: tuple[Any, ...]
+
+
+class _Recorder(Operations):
+    def _call(
+        self, op: str, tensors: Sequence[Any], options: tuple[Any, ...], scalars: Sequence[Any] = ()
+    ) -> _Call:
+        return _Call(op, tensors, options)
+
+
+class _Launcher(Operations):
+    """Runs calls. All that does not depend on an address is done once, and kept under the call's signature."""
+
+    def __init__(self, selector: Selector) -> None:
+        self._selector = selector
+        self._launches: dict[tuple[Any, ...], Launch] = {}
+        self._lock = threading.Lock()
+
+    def _call(
+        self, op: str, tensors: Sequence[Any], options: tuple[Any, ...], scalars: Sequence[Any] = ()
+    ) -> Any:
+        key, addresses = [op, options], []
+        try:
+            for t in tensors:
+                if t is None:
+                    key.append(None)  # type: ignore[arg-type]
+                    addresses.append(0)
+                else:
+                    address = t.data_ptr()
+                    addresses.append(address)
+                    low_bits = address and address & 15 | 16
+                    key += (
+                        t.shape,
+                        t.stride(),
+                        t.dtype,
+                        t.device,
+                        type(t),
+                        low_bits,
+                        t.requires_grad,
+                        t.is_neg(),
+                    )  # type: ignore[arg-type]
+            launch = self._launches.get(signature := tuple(key))
+        except (AttributeError, RuntimeError, TypeError) as error:
+            self._prepare(_Call(op, tensors, options))  # names the argument at fault
+            raise ArgumentError(f"{op}() cannot use its arguments: {error}") from error
+        if launch is None:
+            launch = self._prepare(_Call(op, tensors, options))
+            with self._lock:
+                if len(self._launches) >= MAX_LAUNCHES:
+                    del self._launches[next(iter(self._launches))]
+                self._launches[signature] = launch
+        return launch(tensors, addresses, scalars)
+
+    def _describe(self, call: _Call) -> Problem:
+        return DESCRIBERS[call.op](views_of(call.tensors), call.options, self._selector.catalog.epilogues)
+
+    def _prepare(self, call: _Call) -> Launch:
+        problem = self._describe(call)
+        index = gpu_of(call.tensors, problem, real=True)
+        runtime = _runtime()
+        choice = self._choose(call, problem, runtime.describe_gpu(index))
+        return runtime.bind(problem, choice, call.tensors, index, self._selector.catalog, self._repack)  # type: ignore[no-any-return]
+
+    def _choose(self, call: _Call, problem: Problem, device: Device) -> Choice | None:
+        return None if problem.is_empty else self._selector.choose(problem, device)
+
+    def _repack(self, source: Any, target: Any) -> None:
+        target.copy_(source)
+
+
+def _runtime() -> Any:
+    """Imported at the first launch: it brings in `tvm_ffi`, which touches CUDA and so breaks a later fork."""
+    import cubinet.runtime
+
+    return cubinet.runtime
+
+
+class Plan(_Launcher):
+    """A call with its choice already made. Call it as the operation itself."""
+
+    def __init__(
+        self, selector: Selector, call: _Call, problem: Problem, device: Device, choice: Choice | None
+    ) -> None:
+        super().__init__(selector)
+        self.artifact, self.schedule = (choice.artifact, choice.schedule) if choice else (None, None)
+        self._planned, self._device, self._choice = _geometry(call, problem), device, choice
+        self._run = getattr(self, call.op)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(*args, **kwargs)
+
+    def _choose(self, call: _Call, problem: Problem, device: Device) -> Choice | None:
+        found = _geometry(call, problem)
+        for name in {**self._planned, **found}:
+            if self._planned.get(name) != found.get(name):
+                raise ArgumentError(
+                    f"the plan was made for {name} {self._planned.get(name)}, and got {found.get(name)}"
+                )
+        if (choice := self._choice) is None:
+            return None
+        if refusal := device.refusal(choice.artifact):
+            raise NoKernelError(f"the plan's artifact {choice.artifact.name} cannot run: {refusal}")
+        if choice.problem.repacked.keys() != problem.repacked.keys() and (
+            alternative := problem.alternative()
+        ):
+            problem = alternative[0]
+        if refusals := problem.refusals(choice.artifact):
+            raise ArgumentError(
+                f"the plan's artifact {choice.artifact.name} cannot take these tensors: {refusals[0]}"
+            )
+        return choice._replace(problem=problem)
+
+
+def _geometry(call: _Call, problem: Problem) -> dict[str, Any]:
+    """What must stay the same between making a plan and running it."""
+    views = {name: view for name, view in zip(problem.names, problem.views, strict=False) if view}
+    return {"options": call.options} | {
+        name: f"{v.dtype} {v.shape} with strides {v.strides}" for name, v in views.items()
+    }
+
+
+class Kernels(_Launcher):
+    """The operations, served from open bundles. Safe to share between threads."""
+
+    def find(
+        self,
+        op: str | None = None,
+        *args: Any,
+        arch: str | Device | None = None,
+        where: Callable[[Artifact], bool] | None = None,
+        **kwargs: Any,
+    ) -> list[Artifact]:
+        """The artifacts that can serve a call, best first. Without arguments, all for `op`, or all there are."""
+        if args or kwargs:
+            _, problem, device = self._inspect(op, args, kwargs, arch)
+            found = (
+                []
+                if problem.is_empty
+                else [choice.artifact for choice in self._selector.ranking(problem, device)]
+            )
+        else:
+            kind = op and ("copy" if _operation(op).__name__ == "copy" else "gemm")
+            found = [each for each in self._selector.catalog.artifacts() if kind in (None, each.op)]
+            if arch is not None:
+                device = _named(arch)
+                found = [each for each in found if not device.refusal(each)]
+        return [each for each in found if where is None or where(each)]
+
+    def explain(self, op: str, *args: Any, arch: str | Device | None = None, **kwargs: Any) -> str:
+        """The choice for a call, and why the other artifacts lost or were rejected."""
+        return self._selector.explain(*self._inspect(op, args, kwargs, arch)[1:])
+
+    def plan(
+        self,
+        op: str,
+        *args: Any,
+        artifact: Artifact | str | None = None,
+        arch: str | Device | None = None,
+        **kwargs: Any,
+    ) -> Plan:
+        """Make the choice for a call now, or force `artifact`: a record, an id or a name. Tensors may be fake."""
+        call, problem, device = self._inspect(op, args, kwargs, arch)
+        if artifact is None or problem.is_empty:
+            return Plan(self._selector, call, problem, device, self._choose(call, problem, device))
+        wanted = artifact if isinstance(artifact, str) else artifact.id
+        for choice in self._selector.ranking(problem, device):
+            if wanted in (choice.artifact.id, choice.artifact.name):
+                return Plan(self._selector, call, problem, device, choice)
+        for each in self._selector.catalog.artifacts():
+            if wanted in (each.id, each.name):
+                reason = (
+                    f"it is for {each.op}"
+                    if each.op != problem.op
+                    else device.refusal(each) or problem.refusals(each)[0]
+                )
+                raise NoKernelError(f"{each.name} cannot serve this {problem}: {reason}")
+        raise ArgumentError(f"no bundle has an artifact {wanted!r}")
+
+    def plans(self, op: str, *args: Any, arch: str | Device | None = None, **kwargs: Any) -> list[Plan]:
+        """A plan for every artifact and schedule that can serve a call, best first: for tuning and testing."""
+        call, problem, device = self._inspect(op, args, kwargs, arch)
+        choices = [] if problem.is_empty else self._selector.choices(problem, device)
+        return [Plan(self._selector, call, problem, device, choice) for choice in choices]
+
+    def preload(self) -> int:
+        """Check and load now every artifact that the current GPU can run. Returns how many."""
+        runtime, catalog = _runtime(), self._selector.catalog
+        device = runtime.describe_gpu(None)
+        usable = self.find(arch=device)
+        for artifact in usable:
+            runtime.entry(artifact, catalog)
+        return len(usable)
+
+    def _inspect(
+        self, op: Any, args: Any, kwargs: Any, arch: str | Device | None
+    ) -> tuple[_Call, Problem, Device]:
+        try:
+            call = _operation(op)(*args, **kwargs)
+        except TypeError as error:
+            raise ArgumentError(str(error)) from error
+        problem = self._describe(call)
+        if arch is not None:
+            return call, problem, _named(arch)
+        return call, problem, _runtime().describe_gpu(gpu_of(call.tensors, problem, real=False))
+
+
+def _operation(op: Any) -> Any:
+    if op not in DESCRIBERS:
+        raise ArgumentError(f"op must be one of {', '.join(DESCRIBERS)}, not {op!r}")
+    return getattr(_Recorder(), op)
+
+
+def _named(arch: str | Device) -> Device:
+    return arch if isinstance(arch, Device) else Device.typical(arch)
+
+
+def load(*paths: str | os.PathLike[str], digest: str | Sequence[str] | None = None) -> Kernels:
+    """Open one or more bundles. Reads only their indexes, and leaves CUDA untouched.
+
+    `digest` pins the SHA-256 of each `index.json`, in the order of `paths`.
+    """
+    if not paths:
+        raise BundleError("load() needs the directory of at least one bundle")
+    digests = [None] * len(paths) if digest is None else [digest] if isinstance(digest, str) else list(digest)
+    if len(digests) != len(paths):
+        raise ArgumentError(
+            f"digest needs one SHA-256 for each of the {len(paths)} bundles, and has {len(digests)}"
+        )
+    return Kernels(
+        Selector(Catalog([Bundle(Path(path), pin) for path, pin in zip(paths, digests, strict=True)]))
+    )

@@ -1,0 +1,1 @@
+"""What a call asks for, without its data. Nothing here needs torch or a GPU."""

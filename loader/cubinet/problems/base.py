@@ -1,0 +1,83 @@
+"""What selection and launching need from a problem of any kind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from cubinet.device import Device
+from cubinet.errors import ArgumentError
+from cubinet.problems.overlap import overlaps_itself
+from cubinet.problems.view import View
+from cubinet.schema import Artifact
+
+
+class Choice(NamedTuple):
+    """An artifact with its run-time schedule, and the time that they should take, in µs."""
+
+    cost: float
+    artifact: Artifact
+    schedule: Any
+    problem: "Problem"  # the one asked for, or the same with some inputs repacked
+    tuned: bool = False
+
+
+class Arguments(NamedTuple):
+    """What an artifact's entry is called with."""
+
+    tensors: Sequence[View]
+    integers: Sequence[int]
+    addresses: Sequence[int | None]  # positions among the call's tensors; None passes a null pointer
+    workspace: int = 0  # bytes; its address follows the others
+
+
+class Problem(ABC):
+    """`views` are the call's tensors, `out` first, with None for one that is absent."""
+
+    op: str
+    group: str
+    traits: Hashable  # all that `refusals` depends on
+    views: list[View | None]
+    names: Sequence[str]
+    written: Sequence[int] = (0,)
+    may_be_out: Sequence[int] = ()  # inputs that may be exactly `out`
+    repacked: dict[int, View] = {}  # noqa: RUF012  (inputs to copy into a new view first; replaced, never changed)
+    zeroed: Sequence[int] = ()  # tensors that are all zeros when nothing is launched
+    is_empty: bool
+
+    @abstractmethod
+    def refusals(self, artifact: Artifact) -> list[str]:
+        """Every constraint of the artifact that the problem breaks."""
+
+    @abstractmethod
+    def choices(self, artifacts: Sequence[Artifact], device: Device, *, only_best: bool) -> list[Choice]:
+        """Ways to run on artifacts that accept it. With `only_best`, those that cannot win may be left out."""
+
+    @abstractmethod
+    def arguments(self, choice: Choice) -> Arguments: ...
+
+    @abstractmethod
+    def manifest_entry(self) -> dict[str, Any]:
+        """The keys of a manifest entry that serves it."""
+
+    def alternative(self) -> "tuple[Problem, float] | None":
+        """The same with awkward inputs repacked, and the bytes which that moves."""
+        return None
+
+    def set_out(self, out: View | None, shape: tuple[int, ...], dtype: str) -> View:
+        """Check the caller's `out`, or describe the one to allocate."""
+        if out is None:
+            out = self.views[0] = View.dense(shape, dtype)
+        elif out.shape != shape:
+            raise ArgumentError(f"out has shape {out.shape}, and the result has {shape}")
+        elif out.dtype != dtype:
+            raise ArgumentError(f"out is {out.dtype}, and out_dtype is {dtype}")
+        else:
+            check_writable(out, "out")
+        return out
+
+
+def check_writable(view: View, name: str) -> None:
+    if overlaps_itself(view):
+        raise ArgumentError(
+            f"{name} overlaps itself: its shape is {view.shape} and its strides are {view.strides}"
+        )

@@ -1,0 +1,61 @@
+"""Reads what a problem needs from torch tensors, be they real, meta or fake."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from cubinet.dtypes import ITEMSIZE, dtype_name
+from cubinet.errors import ArgumentError
+from cubinet.problems.base import Problem
+from cubinet.problems.view import View
+
+_dtype_name = cache(dtype_name)
+
+
+@cache
+def _holds_data(kind: type) -> bool:
+    """False for fake tensors and for wrappers such as DTensor, whose addresses mean nothing."""
+    import torch
+
+    return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+
+
+def views_of(tensors: Sequence[Any]) -> list[View | None]:
+    return [None if tensor is None else _view(tensor) for tensor in tensors]
+
+
+def _view(tensor: Any) -> View:
+    if isinstance(tensor, View):
+        return tensor
+    if not hasattr(tensor, "storage_offset"):
+        raise ArgumentError(f"expected a torch tensor, and got {type(tensor).__name__}")
+    if (dtype := _dtype_name(tensor.dtype)) not in ITEMSIZE:
+        raise ArgumentError(f"{dtype} tensors are not supported; the dtypes are {', '.join(ITEMSIZE)}")
+    try:
+        address = tensor.data_ptr() if _holds_data(type(tensor)) else 0
+        return View.of(
+            tensor.shape, tensor.stride(), dtype, address or tensor.storage_offset() * ITEMSIZE[dtype]
+        )
+    except RuntimeError as error:
+        raise ArgumentError(f"expected a plain strided tensor: {error}") from error
+
+
+def gpu_of(tensors: Sequence[Any], problem: Problem, *, real: bool) -> int | None:
+    """The one GPU that the tensors are on. With `real`, they must be fit to launch on; without, None is "any"."""
+    index = first = None
+    for name, tensor in zip(problem.names, tensors, strict=False):
+        if tensor is None or (not real and not getattr(tensor, "is_cuda", False)):
+            continue
+        if not tensor.is_cuda:
+            raise ArgumentError(f"{name} is on {tensor.device}, and must be on a CUDA device")
+        if real and (
+            not _holds_data(type(tensor)) or (tensor.numel() and not tensor.untyped_storage().data_ptr())
+        ):
+            raise ArgumentError(f"{name} is a {type(tensor).__name__} with no memory of its own")
+        if tensor.is_neg():
+            raise ArgumentError(f"{name} is lazily negated; pass {name}.resolve_neg()")
+        if first is None:
+            index, first = tensor.device.index, name
+        elif tensor.device.index != index:
+            raise ArgumentError(f"{name} is on {tensor.device}, and {first} is on cuda:{index}")
+    return index
