@@ -38,3 +38,9 @@ def product_dtype(dtype: str) -> str:
 def default_accumulator(dtype: str) -> str:
     """The accurate accumulator for inputs of `dtype`."""
     return "int32" if dtype in INT8 else "float32"
+
+
+def copied_as(source: str, target: str) -> tuple[str, str]:
+    """The dtypes of the artifacts that serve a copy. Without a cast only the width matters."""
+    bits = f"uint{8 * ITEMSIZE[source]}"
+    return (bits, bits) if source == target else (source, target)

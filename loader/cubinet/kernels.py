@@ -110,6 +110,7 @@ class Plan(_Launcher):
         super().__init__(selector)
         self.artifact, self.schedule = (choice.artifact, choice.schedule) if choice else (None, None)
         self._planned, self._device, self._choice = _geometry(call, problem), device, choice
+        self._is_alternative = choice is not None and choice.problem is not problem
         self._run = getattr(self, call.op)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -126,9 +127,7 @@ class Plan(_Launcher):
             return None
         if refusal := device.refusal(choice.artifact):
             raise NoKernelError(f"the plan's artifact {choice.artifact.name} cannot run: {refusal}")
-        if choice.problem.repacked.keys() != problem.repacked.keys() and (
-            alternative := problem.alternative()
-        ):
+        if self._is_alternative and (alternative := problem.alternative()):
             problem = alternative[0]
         if refusals := problem.refusals(choice.artifact):
             raise ArgumentError(

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 from cubinet.errors import ArgumentError
 from cubinet.problems import gemm_calls
+from cubinet.problems.copy import CopyProblem
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype
@@ -18,6 +19,7 @@ DESCRIBERS: dict[str, Callable[..., Problem]] = {
     "gemm": gemm_calls.gemm,
     "linear": gemm_calls.linear,
     "gated_linear": gemm_calls.gated_linear,
+    "copy": CopyProblem,
 }
 
 
@@ -82,3 +84,24 @@ class Operations:
     ) -> Tensor:
         """`activation(x @ gate.T) * (x @ up.T)`, where `weight` (2I, K) holds the gate rows, then the up rows."""
         return self._call("gated_linear", (out, x, weight), (activation,))
+
+    def copy(
+        self,
+        src: Tensor,
+        *,
+        out: Tensor | None = None,
+        out_dtype: dtype | str | None = None,
+        pad: float | None = None,
+    ) -> Tensor:
+        """Any strided copy; without `out`, to a contiguous result.
+
+        With `pad`, `out` may be larger: `src` goes at index 0 and the rest is filled.
+        """
+        return self._call("copy", (out, src), (out_dtype, pad if pad is None else _exactly(pad)))
+
+
+def _exactly(pad: object) -> int | str:
+    """As keys, floats will not do: -0.0 equals 0.0, and NaN equals nothing."""
+    if not isinstance(pad, Real):
+        raise ArgumentError(f"pad must be a number, not {type(pad).__name__}")
+    return int(pad) if isinstance(pad, Integral) else float(pad).hex()

@@ -10,6 +10,8 @@ LIBRARY_FILE = "kernel.so"
 CUBIN_FILE = "kernel.cubin"
 META_FILE = "meta.json"
 ENTRY = "launch"
+MAX_RANK = 8  # axes of a copy
+RUN_RANK = 3  # axes along one side of a transposed tile
 
 Layout = Literal["row", "column", "any"]
 Precision = Literal["full", "tf32", "fast"]  # "fast" leaves FP8 sums in the tensor core's accumulator
@@ -55,6 +57,15 @@ class Schedule(NamedTuple):
     stagger: int = (
         0  # K tiles by which each output tile starts further along K than the last, wrapping around
     )
+
+
+class Axis(NamedTuple):
+    """One axis of a copy, as its entry takes it. Past `source_extent` lies padding. Strides are in bytes."""
+
+    extent: int
+    source_extent: int
+    source_stride: int
+    target_stride: int
 
 
 class Port(Struct, frozen=True, omit_defaults=True):

@@ -17,7 +17,7 @@ class Choice(NamedTuple):
     cost: float
     artifact: Artifact
     schedule: Any
-    problem: "Problem"  # the one asked for, or the same with some inputs repacked
+    problem: "Problem"  # the one asked for, or its alternative
     tuned: bool = False
 
 
@@ -60,7 +60,7 @@ class Problem(ABC):
         """The keys of a manifest entry that serves it."""
 
     def alternative(self) -> "tuple[Problem, float] | None":
-        """The same with awkward inputs repacked, and the bytes which that moves."""
+        """Another form of it that may run faster, and the bytes that repacking inputs for that moves."""
         return None
 
     def set_out(self, out: View | None, shape: tuple[int, ...], dtype: str) -> View:

@@ -1,0 +1,143 @@
+"""Copies between a few planes and their interleaving, as between NCHW and NHWC with three channels.
+
+A tile holds every channel of some positions, in the interleaved order.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Boolean, Int32, Int64, cute
+
+from cubinet.schema import MAX_RANK, Variant
+from cubinet_aot.kernels import ptx
+from cubinet_aot.kernels.copy.axes import Axes, locate
+from cubinet_aot.kernels.copy.base import Copy, Ends
+from cubinet_aot.kernels.entry import Divisor
+from cubinet_aot.kernels.numeric import element, join
+
+_BATCH = 8
+
+
+class Planes(NamedTuple):
+    channels: Divisor
+    stride: Int64  # between planes, in bytes
+    positions: Int64
+    per_tile: Int32  # positions
+    is_aligned: Int32  # whether both sides can move whole vectors
+    tiles: Divisor
+    outer: Axes
+
+
+class Item(NamedTuple):
+    """Some elements that are neighbours in global memory, and `step` bytes apart in the tile."""
+
+    address: Int64
+    offset: Int32
+    step: Int32 | None  # None if they are neighbours there too
+    exists: Boolean
+
+
+def _swizzled(offset: Int32) -> Int32:
+    return offset ^ ((offset >> 3) & 0x70)
+
+
+class ChannelCopy(Copy):
+    integers = 5 + Axes.integers(MAX_RANK - 2)
+
+    def __init__(self, variant: Variant) -> None:
+        super().__init__(variant)
+        self.interleaves = variant.design.schedule == "interleave"
+        self.capacity = variant.design.tile[0]
+        self.shared_memory = self.capacity * self.target_size
+
+    def arguments(self, integers: list[Int64]) -> tuple[Int64, tuple[Any, ...]]:
+        channels, stride, positions, per_tile, is_aligned = (integers.pop(0) for _ in range(5))
+        outer, tiles = Axes.decode(integers, MAX_RANK - 2), (positions + per_tile - 1) // per_tile
+        planes = Planes(
+            Divisor.of(channels),
+            stride,
+            positions,
+            Int32(per_tile),
+            Int32(is_aligned),
+            Divisor.of(tiles),
+            outer,
+        )
+        return tiles * outer.size, (planes,)
+
+    @cute.kernel
+    def kernel(self, ends: Ends, planes: Planes) -> None:
+        rest, tile = planes.tiles.divmod(cute.arch.block_idx()[0])
+        base = locate(planes.outer, [rest])[0]
+        ends = ends._replace(source=ends.source + base.source, target=ends.target + base.target)
+        shared = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
+        ptx.wait_for_previous_kernel(self.variant.arch)
+        if planes.is_aligned != 0:
+            self._copy(self.vector, Int64(tile) * Int64(planes.per_tile), ends, planes, shared)
+        else:
+            self._copy(1, Int64(tile) * Int64(planes.per_tile), ends, planes, shared)
+
+    def _copy(self, width: int, first: Int64, ends: Ends, planes: Planes, shared: Int32) -> None:
+        size, channels = self.target_size, planes.channels.value
+        count = Int32(cutlass.min(planes.positions - first, Int64(planes.per_tile)))
+        shift = 5 if width == 1 else 3  # this many lanes go along a plane before the next plane's turn
+
+        def interleaved(address: Int64, own_size: int, index: Int32) -> Item:
+            start = (first * Int64(channels) + Int64(index * width)) * own_size
+            return Item(address + start, index * width * size, None, index * width < count * channels)
+
+        def planar(address: Int64, own_size: int, index: Int32) -> Item:
+            block, channel = planes.channels.divmod(index >> shift)
+            position = ((block << shift) + (index & ((1 << shift) - 1))) * width
+            start = Int64(channel) * planes.stride + (first + Int64(position)) * own_size
+            return Item(
+                address + start, (position * channels + channel) * size, channels * size, position < count
+            )
+
+        source, target = (planar, interleaved) if self.interleaves else (interleaved, planar)
+        self._sweep(
+            width,
+            lambda indices: self._read(
+                [source(ends.source, self.source_size, i) for i in indices], width, shared
+            ),
+        )
+        cute.arch.sync_threads()
+        self._sweep(
+            width, lambda indices: self._write([target(ends.target, size, i) for i in indices], width, shared)
+        )
+
+    @cute.jit
+    def _sweep(
+        self, width: cutlass.Constexpr[int], move: cutlass.Constexpr[Callable[[list[Int32]], None]]
+    ) -> None:
+        items = self.capacity // width
+        step = min(items, self.threads * _BATCH)
+        for start in cutlass.range(0, items, step, unroll=1):
+            move([start + cute.arch.thread_idx()[0] + i for i in range(0, step, self.threads)])
+
+    def _read(self, items: list[Item], width: int, shared: Int32) -> None:
+        size = self.target_size
+        loaded = [ptx.load(item.address, width * self.source_size, when=item.exists) for item in items]
+        for item, words in zip(items, loaded, strict=True):
+            words = self.converted(words, width)
+            if item.step is None:
+                ptx.store(shared + _swizzled(item.offset), words, width * size, when=item.exists)
+                continue
+            for i in range(width):
+                ptx.store(
+                    shared + _swizzled(item.offset + item.step * i),
+                    element(words, i, size),
+                    size,
+                    when=item.exists,
+                )
+
+    def _write(self, items: list[Item], width: int, shared: Int32) -> None:
+        size = self.target_size
+        for item in items:
+            if item.step is None:
+                words = ptx.load(shared + _swizzled(item.offset), width * size)
+            else:
+                offset = ptx.select(item.exists, item.offset, 0)
+                pieces = [ptx.load(shared + _swizzled(offset + item.step * i), size) for i in range(width)]
+                words = join([word for piece in pieces for word in piece], size)
+            ptx.store(item.address, words, width * size, when=item.exists)

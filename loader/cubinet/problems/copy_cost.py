@@ -1,0 +1,70 @@
+"""Estimates how long a copy takes: the longer of moving its sectors and issuing its instructions."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from cubinet.device import Device
+from cubinet.problems.copy_axes import size
+from cubinet.schema import Artifact, Axis
+
+if TYPE_CHECKING:
+    from cubinet.problems.copy import CopyProblem
+
+_LAUNCH = 1.5  # µs
+_INSTRUCTIONS = 128 * 1200  # by one multiprocessor in a µs, counting each thread's
+_SECTOR = 32
+
+
+def _waste(run: float, stride: int, element: int) -> float:
+    """Bytes of traffic for each useful one, when `run` elements are accessed together, `stride` bytes apart."""
+    span = run * min(max(stride, element), 2 * _SECTOR)
+    return (max(span, _SECTOR) + _SECTOR / 4) / (run * element)
+
+
+def _traffic(problem: "CopyProblem", reads: tuple[float, int], writes: tuple[float, int]) -> float:
+    source, target = problem.sizes
+    return size(problem.axes) * (source * _waste(*reads, source) + target * _waste(*writes, target))
+
+
+def _rounded_up(axes: Sequence[Axis], step: int) -> int:
+    return -(-size(axes) // step) * step
+
+
+def cost(problem: "CopyProblem", artifact: Artifact, device: Device) -> float:
+    design, axes, (source, target), vector = artifact.design, problem.axes, problem.sizes, problem.vector
+    inner, elements = axes[0], size(axes)
+    if design.schedule in ("rows", "elements"):
+        width = vector if design.schedule == "rows" else 1
+        run, pieces = min(inner.extent, design.tile[0]), problem.pieces(width)
+        traffic = _traffic(problem, (run, inner.source_stride), (run, inner.target_stride))
+        per_piece = 16 + 10 * len(axes)
+        if width > 1:
+            is_gathered = inner.source_stride != source or problem.alignment(0, axes[1:]) < width * source
+            is_ragged = pieces * width != inner.extent
+            per_piece += 15 + 4 * width * is_gathered + 10 * width * is_ragged * min(1, 64 / pieces)
+            traffic *= 1.15 if is_gathered else 1
+        else:
+            traffic *= 1 + 0.6 / source
+        slots = elements // inner.extent * pieces * width
+        instructions, per_block = slots // width * per_piece, design.tile[0]
+    elif design.schedule == "transpose":
+        x, y, outer = problem.runs  # type: ignore[misc]
+        tile_y, tile_x = design.tile
+        reads, writes = (min(size(x), tile_x), x[0].source_stride), (min(size(y), tile_y), y[0].target_stride)
+        slots, per_block = _rounded_up(x, tile_x) * _rounded_up(y, tile_y) * size(outer), tile_x * tile_y
+        is_vector = artifact.operands["out"].layout != "any"
+        traffic = _traffic(problem, reads, writes) * (1 if is_vector else 1.2)
+        instructions = (
+            slots * (2 + 50 / vector if is_vector else 8 + 512 / tile_x) + slots // per_block * 256 * 60
+        )
+    else:
+        channels, positions, outer = problem.planes(design.schedule)  # type: ignore[misc]
+        per_tile, is_aligned = problem.plane_tiling(design.schedule, per_block := design.tile[0])
+        run = min(per_tile, positions.extent)
+        slots = _rounded_up([positions], per_tile) // per_tile * per_block * size(outer)
+        traffic = _traffic(problem, (run, source), (run, target)) * (1.03 if is_aligned else 1.25)
+        instructions = slots * (5 + 50 / vector if is_aligned else 35)
+    blocks = -(-slots // per_block)
+    issue = instructions / (_INSTRUCTIONS * min(blocks, device.multiprocessors))
+    moving = traffic / device.bandwidth
+    return _LAUNCH + max(moving, issue) + 0.1 * min(moving, issue)
