@@ -6,11 +6,11 @@ import sys
 def main() -> None:
     try:
         from cubinet_aot.cli import run
+
+        run()
     except ModuleNotFoundError as error:
-        sys.exit(
-            f"error: the cubinet command needs {error.name}; install cubinet[cli], or cubinet[build] to compile"
-        )
-    run()
+        extra = "torch" if error.name == "torch" else "cli"
+        sys.exit(f"error: this command needs {error.name}; install cubinet[{extra}]")
 
 
 if __name__ == "__main__":

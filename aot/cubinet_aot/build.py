@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cubinet.schema import META_FILE, Artifact
-from cubinet_aot import identity, manifest, pool, store, toolchain
+from cubinet_aot import identity, manifest, pool, store, toolchain, tuning_files, workload
 from cubinet_aot.builtin_epilogues import is_users
 from cubinet_aot.errors import BuildError, ManifestError
 from cubinet_aot.families import FAMILIES
@@ -27,6 +27,8 @@ class Report(NamedTuple):
     compiled: int
     cached: int
     dropped: int
+    pruned: int
+    stale: list[str]  # tuning entries that match no variant
 
 
 def build(
@@ -36,12 +38,16 @@ def build(
     cache: Path = DEFAULT_CACHE,
     workers: int | None = None,
     only: Sequence[str] = (),
+    prune: bool = False,
     cuda: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     progress: Progress = lambda done, total, name: None,
 ) -> Report:
     """Build `manifests` into the bundle `output`. On any failure the bundle that was there stays as it is."""
     expansion = manifest.expand(manifests)
+    tables = tuning_files.beside(manifests)
+    keys = {case.problem().tuning_key for case in workload.cases(manifests)}
+    labels = {identity.label(variant) for variant, _ in expansion.variants.values()}
     wanted = []
     for variant, entries in expansion.variants.values():
         label = identity.label(variant)
@@ -50,9 +56,11 @@ def build(
             wanted.append((f"{min(entries)}/{label}", label, variant))
     if not wanted:
         entry_names = sorted(set().union(*(entries for _, entries in expansion.variants.values())))
-        raise ManifestError(
-            f"--only {' '.join(only)} matches no variant; the entries are {', '.join(entry_names)}"
-        )
+        raise ManifestError(f"--only {' '.join(only)} matches no variant; the entries are {', '.join(entry_names)}")
+    asked_for = len(wanted)
+    if prune:
+        kept = tuning_files.survivors({label: variant for _, label, variant in wanted}, tables)
+        wanted = [each for each in wanted if each[1] in kept]
     tools = toolchain.detect(cuda)
     jobs, names_by_id = [], {}
     for name, label, variant in wanted:
@@ -82,7 +90,10 @@ def build(
                     failures.append(f"{names_by_id[job.id]}: {outcome.error}")
                 progress(done, len(missing), names_by_id[job.id] + (" FAILED" if outcome.error else ""))
         if failures:
-            summary = f"{len(failures)} of {len(jobs)} variants failed; the rest are cached, and the bundle is unchanged"
+            summary = (
+                f"{len(failures)} of {len(jobs)} variants failed; the rest are cached, and the bundle is unchanged"
+            )
             raise BuildError("\n".join([summary, *sorted(failures)[:_FAILURES_SHOWN]]))
-        store.write_index(output, artifacts, {})
-    return Report(len(jobs), len(missing), len(jobs) - len(missing), expansion.dropped)
+        store.write_index(output, artifacts, tuning_files.for_index(tables, {job.label: job.id for job in jobs}))
+    counts = len(jobs), len(missing), len(jobs) - len(missing), expansion.dropped, asked_for - len(jobs)
+    return Report(*counts, tuning_files.stale(tables, keys, labels))

@@ -2,19 +2,7 @@
 
 from typing import Any
 
-from cubinet.epilogue import (
-    Choice,
-    Full,
-    Row,
-    Scalar,
-    epilogue,
-    gelu,
-    gelu_tanh,
-    if_given,
-    relu,
-    silu,
-    switch,
-)
+from cubinet.epilogue import Choice, Column, Full, Row, Scalar, epilogue, gelu, gelu_tanh, if_given, relu, silu, switch
 from cubinet.schema import Graph
 
 _BIAS = Row("input", optional=True)
@@ -55,12 +43,17 @@ def alpha_beta(accum: Any, alpha: Any, beta: Any, C: Any) -> Any:
     return if_given(C, lambda value: alpha * accum + beta * value, alpha * accum)
 
 
+@epilogue(scale_a=Column("float32"), scale_b=Row("float32"), bias=_BIAS)
+def scaled(accum: Any, scale_a: Any, scale_b: Any, bias: Any) -> Any:
+    return _plus(accum * scale_a * scale_b, bias)
+
+
 @epilogue(gated=True, activation=Choice("silu", "gelu_tanh"))
 def gated(gate: Any, up: Any, activation: Any) -> Any:
     return switch(activation, silu=silu(gate), gelu_tanh=gelu_tanh(gate)) * up
 
 
-BUILT_IN = {each.function.__name__: each for each in (bias, activation, residual, linear, alpha_beta, gated)}
+BUILT_IN = {each.function.__name__: each for each in (bias, activation, residual, linear, alpha_beta, scaled, gated)}
 
 
 def is_users(graph: Graph | None) -> bool:

@@ -13,7 +13,7 @@ import cubinet
 from cubinet.bundle import Bundle, Catalog
 from cubinet.problems.view import View
 from cubinet_aot import build as builder
-from cubinet_aot import output, store
+from cubinet_aot import output, store, workload
 from cubinet_aot.errors import ManifestError
 from cubinet_aot.manifest import at_key
 from cubinet_aot.manifest_values import KEYS
@@ -27,9 +27,7 @@ app = typer.Typer(
 )
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Folder = Annotated[Path, Argument(metavar="BUNDLE", help="A bundle's directory.")]
-Only = Annotated[
-    list[str] | None, Option(metavar="GLOB", help="Keep entries or variants whose name matches.")
-]
+Only = Annotated[list[str] | None, Option(metavar="GLOB", help="Keep entries or variants whose name matches.")]
 
 
 class Layout(StrEnum):
@@ -41,19 +39,12 @@ class Layout(StrEnum):
 def build(
     manifests: Annotated[list[Path], Argument(metavar="MANIFEST...")],
     bundle: Annotated[Path, Option("-o", "--output", help="The bundle to write.")] = Path("artifacts"),
-    cache: Annotated[
-        Path, Option(help="Where compiled variants are kept between builds.")
-    ] = builder.DEFAULT_CACHE,
-    jobs: Annotated[
-        int | None, Option("-j", "--jobs", min=1, help="Workers. Default: one for each core.")
-    ] = None,
+    cache: Annotated[Path, Option(help="Where compiled variants are kept between builds.")] = builder.DEFAULT_CACHE,
+    jobs: Annotated[int | None, Option("-j", "--jobs", min=1, help="Workers. Default: one for each core.")] = None,
     only: Only = None,
-    cuda: Annotated[
-        int | None, Option(min=12, max=13, help="Fail unless this CUDA major version compiles.")
-    ] = None,
-    timeout: Annotated[
-        float, Option(min=0.001, max=1e6, help="Seconds for one variant.")
-    ] = builder.DEFAULT_TIMEOUT,
+    prune: Annotated[bool, Option("--prune", help="Keep only tuned winners, and what other calls need.")] = False,
+    cuda: Annotated[int | None, Option(min=12, max=13, help="Fail unless this CUDA major version compiles.")] = None,
+    timeout: Annotated[float, Option(min=0.001, max=1e6, help="Seconds for one variant.")] = builder.DEFAULT_TIMEOUT,
     json: Json = False,
 ) -> None:
     """Compile manifests into a bundle."""
@@ -64,15 +55,39 @@ def build(
             cache=cache,
             workers=jobs,
             only=only or (),
+            prune=prune,
             cuda=cuda,
             timeout=timeout,
             progress=progress,
         )
     text = f"{bundle}: {report.variants} variants, {report.compiled} compiled, {report.cached} cached"
+    text += f", {report.pruned} pruned" * prune + f", {report.dropped} unsupported combinations dropped" * bool(
+        report.dropped
+    )
+    output.report(report._asdict(), "\n".join([*report.stale, text]), json)
+
+
+@app.command()
+def tune(
+    bundle: Folder,
+    manifests: Annotated[list[Path], Argument(metavar="MANIFEST...", help="With the [[workload]] entries to time.")],
+    folder: Annotated[Path | None, Option("-o", "--output", help="Default: tuning/ beside the first manifest.")] = None,
+    only: Annotated[list[str] | None, Option(metavar="GLOB", help="Keep workloads whose name matches.")] = None,
+    again: Annotated[bool, Option("--again", help="Also time what the tuning file already has.")] = False,
+    json: Json = False,
+) -> None:
+    """Time a bundle's artifacts on this machine's GPU, and write the winners to a tuning file."""
+    cases = [
+        case for case in workload.cases(manifests) if not only or any(fnmatchcase(case.name, glob) for glob in only)
+    ]
+    if not cases:
+        raise ManifestError(f"{manifests[0]}: has no [[workload]] entry" + " that matches --only" * bool(only))
+    from cubinet_aot.tune import tune
+
+    with output.progress("tuning") as progress:
+        path, timed = tune(cubinet.load(bundle), cases, folder or manifests[0].parent / "tuning", again, progress)
     output.report(
-        report._asdict(),
-        text + f", {report.dropped} unsupported combinations dropped" * bool(report.dropped),
-        json,
+        {"file": str(path), "cases": len(cases), "timed": timed}, f"{path}: timed {timed} of {len(cases)} cases", json
     )
 
 
@@ -91,33 +106,37 @@ def _matches(artifact: cubinet.Artifact, patterns: list[str]) -> bool:
 
 @app.command()
 def show(
-    bundle: Folder,
-    artifact: Annotated[str, Argument(help="A name, an id, or the start of one.")],
-    json: Json = False,
+    bundle: Folder, artifact: Annotated[str, Argument(help="A name, an id, or the start of one.")], json: Json = False
 ) -> None:
     """Print one artifact's metadata."""
-    found = [
-        each
-        for each in cubinet.load(bundle).find()
-        if each.id.startswith(artifact) or _matches(each, [artifact])
-    ]
+    found = [each for each in cubinet.load(bundle).find() if each.id.startswith(artifact) or _matches(each, [artifact])]
     if len(found) != 1:
-        raise cubinet.ArgumentError(
-            f"{artifact!r} matches {len(found)} artifacts; `cubinet list` shows their ids"
-        )
+        raise cubinet.ArgumentError(f"{artifact!r} matches {len(found)} artifacts; `cubinet list` shows their ids")
     output.report(found[0], output.as_json(found[0]), json)
 
 
 @app.command()
-def verify(bundle: Folder, json: Json = False) -> None:
+def verify(
+    bundle: Folder,
+    run: Annotated[
+        bool, Option("--run", help="Also run each artifact that this GPU can, against a reference.")
+    ] = False,
+    json: Json = False,
+) -> None:
     """Check every file of a bundle against its index."""
     from cubinet_aot.verify import faults
 
     catalog = Catalog([Bundle(bundle)])
     artifacts = list(catalog.artifacts())
     found = [fault for artifact in artifacts for fault in faults(catalog, artifact)]
-    text = "\n".join([*found, f"{bundle}: {len(artifacts)} artifacts, {len(found)} faults"])
-    output.report({"artifacts": len(artifacts), "faults": found}, text, json)
+    ran = 0
+    if run and not found:
+        from cubinet_aot.qualify import qualify_all
+
+        with output.progress("running") as progress:
+            ran, found = qualify_all(cubinet.load(bundle), progress)
+    summary = f"{bundle}: {len(artifacts)} artifacts, {f'{ran} run on this GPU, ' * run}{len(found)} faults"
+    output.report({"artifacts": len(artifacts), "run": ran, "faults": found}, "\n".join([*found, summary]), json)
     raise typer.Exit(1 if found else 0)
 
 
@@ -142,10 +161,7 @@ def explain(
         out_dtype = KEYS["gemm"]["out_dtype"](out_dtype) if out_dtype else cubinet.dtypes.product_dtype(dtype)
 
     def matrix(rows: int, columns: int, layout: Layout, dtype: Any) -> View:
-        shape, strides = (
-            (batch, rows, columns),
-            (rows * columns, *((columns, 1) if layout == "row" else (1, rows))),
-        )
+        shape, strides = ((batch, rows, columns), (rows * columns, *((columns, 1) if layout == "row" else (1, rows))))
         return View.of(shape[batch is None :], strides[batch is None :], dtype)  # type: ignore[arg-type]
 
     kernels = cubinet.load(bundle)
@@ -159,9 +175,7 @@ def explain(
 @app.command()
 def clean(
     bundle: Annotated[Path | None, Argument(metavar="[BUNDLE]")] = None,
-    cache: Annotated[
-        Path | None, Option(help="Also remove from this cache all that BUNDLE does not list.")
-    ] = None,
+    cache: Annotated[Path | None, Option(help="Also remove from this cache all that BUNDLE does not list.")] = None,
     json: Json = False,
 ) -> None:
     """Delete the artifacts that a bundle's index no longer lists. Without BUNDLE, empty the cache."""

@@ -29,9 +29,7 @@ def compile_job(job: Job) -> dict[str, bytes]:
     """The artifact's files, by name."""
     variant, toolchain = job.variant, job.toolchain
     if cutlass.CUDA_VERSION.major != toolchain.cuda:
-        raise BuildError(
-            f"the compiler is CUDA {cutlass.CUDA_VERSION.major}, and the build is for {toolchain.cuda}"
-        )
+        raise BuildError(f"the compiler is CUDA {cutlass.CUDA_VERSION.major}, and the build is for {toolchain.cuda}")
     kernel = pkgutil.resolve_name(job.kernel)(variant)
     kernel.kernel.set_name_prefix(f"cubinet_{job.label}", remove_cutlass_symbol=True, keep_mangled_name=False)
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
@@ -41,28 +39,16 @@ def compile_job(job: Job) -> dict[str, bytes]:
         compiled.export_to_c(
             f"{scratch}/kernel.o", ENTRY, export_only_tvm_ffi_symbols=True, host_cpu=_HOST_CPUS[toolchain.cpu]
         )
-        command = [
-            *c_compiler(),
-            *_LINK.split(),
-            "-o",
-            LIBRARY_FILE,
-            "kernel.o",
-            *map(str, libraries(toolchain.cuda)),
-        ]
+        command = [*c_compiler(), *_LINK.split(), "-o", LIBRARY_FILE, "kernel.o", *map(str, libraries(toolchain.cuda))]
         if (link := subprocess.run(command, cwd=scratch, capture_output=True, text=True)).returncode:
             raise BuildError(f"linking failed: {link.stderr.strip()}")
-        files = {
-            LIBRARY_FILE: Path(scratch, LIBRARY_FILE).read_bytes(),
-            CUBIN_FILE: bytes(compiled.__cubin__),
-        }
+        files = {LIBRARY_FILE: Path(scratch, LIBRARY_FILE).read_bytes(), CUBIN_FILE: bytes(compiled.__cubin__)}
 
     cubin = inspect_cubin(files[CUBIN_FILE])
     if cubin.capability != int(variant.arch.strip("sm_af")):
         raise BuildError(f"the cubin is for sm_{cubin.capability}, and {variant.arch} was asked for")
     if cubin.stack and not job.may_spill:
-        raise BuildError(
-            f"it spills registers: {cubin.stack} bytes of stack for each thread; use a smaller tile"
-        )
+        raise BuildError(f"it spills registers: {cubin.stack} bytes of stack for each thread; use a smaller tile")
     artifact = Artifact(
         **msgspec.structs.asdict(variant),
         id=job.id,
@@ -71,6 +57,4 @@ def compile_job(job: Job) -> dict[str, bytes]:
         toolchain=toolchain,
         digests={name: sha256(data) for name, data in files.items()},
     )
-    return files | {
-        META_FILE: msgspec.json.format(msgspec.json.encode(artifact, order="deterministic")) + b"\n"
-    }
+    return files | {META_FILE: msgspec.json.format(msgspec.json.encode(artifact, order="deterministic")) + b"\n"}

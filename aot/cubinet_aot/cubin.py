@@ -20,7 +20,8 @@ class Cubin(NamedTuple):
 
 def inspect_cubin(data: bytes) -> Cubin:
     elf = ELFFile(io.BytesIO(data))
-    info, offset, most = elf.get_section_by_name(".nv.info").data(), 0, {_FRAME_SIZE: 0, _REGISTER_COUNT: 0}
+    section = elf.get_section_by_name(".nv.info")
+    info, offset, most = section.data() if section else b"", 0, {_FRAME_SIZE: 0, _REGISTER_COUNT: 0}
     while offset < len(info):
         form, attribute, size = struct.unpack_from("<BBH", info, offset)
         if attribute in most:

@@ -39,16 +39,12 @@ class EpilogueFiles:
             raise BadValue(f"there is no file {path}")
         namespace = self._run(path)
         if not isinstance(found := namespace.get(name), Epilogue):
-            names = (
-                ", ".join(key for key, value in namespace.items() if isinstance(value, Epilogue)) or "none"
-            )
+            names = ", ".join(key for key, value in namespace.items() if isinstance(value, Epilogue)) or "none"
             raise BadValue(f"{path} has no function {name!r} marked with @epilogue(...); it has {names}")
         code = found.function.__code__
         definition = f"{code.co_filename}:{code.co_firstlineno}"
         if found.function.__name__ in ("none", *BUILT_IN):
-            raise BadValue(
-                f"{definition}: {found.function.__name__} is the name of a built-in epilogue; rename it"
-            )
+            raise BadValue(f"{definition}: {found.function.__name__} is the name of a built-in epilogue; rename it")
         try:
             return found.trace()
         except Exception as error:
@@ -76,9 +72,7 @@ class EpilogueFiles:
 def _located(error: Exception, default: str) -> str:
     """The message, after the last of the user's lines that led to it."""
     frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(_NOT_THE_USERS)
+        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_NOT_THE_USERS)
     ]
     where = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else default
     if isinstance(error, SyntaxError):

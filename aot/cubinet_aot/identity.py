@@ -49,9 +49,7 @@ def source_digests(family: str) -> dict[str, str]:
 
 
 def artifact_id(variant: Variant, toolchain: Toolchain) -> str:
-    return sha256(
-        msgspec.json.encode([variant, toolchain, source_digests(variant.family)], order="deterministic")
-    )[:20]
+    return sha256(msgspec.json.encode([variant, toolchain, source_digests(variant.family)], order="deterministic"))[:20]
 
 
 def label(variant: Variant) -> str:
@@ -73,6 +71,8 @@ def label(variant: Variant) -> str:
         design.stages > 1 and f"s{design.stages}",
         narrow and f"align_{narrow}",
         variant.accumulator == "float16" and "f16acc",
+        variant.block_scaled and "block",
+        variant.grouped and "grouped",
         variant.precision != "full" and variant.precision,
         graph and re.sub(r"\W", "_", graph.name, flags=re.ASCII),
         variant.arch,

@@ -3,7 +3,7 @@
 import itertools
 import math
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +16,7 @@ from cubinet_aot.epilogue_files import EpilogueFiles
 from cubinet_aot.errors import ManifestError
 from cubinet_aot.families import FAMILIES
 from cubinet_aot.families.request import CopyRequest, GemmRequest, Unsupported
-from cubinet_aot.manifest_values import KEYS, LIST_VALUED, BadValue, not_among
+from cubinet_aot.manifest_values import KEYS, LIST_VALUED, BadValue, Parser, not_among
 
 MAX_BYTES = 4 * 2**20
 MAX_VARIANTS = 100_000
@@ -53,9 +53,9 @@ def expand(paths: Sequence[Path]) -> Expansion:
         for graph in filter(None, entry.axes.get("epilogue", [])):
             first, where = graphs.setdefault(graph.name, (graph, entry.where))
             if first != graph:
-                raise ManifestError(
-                    f"{entry.where}: the epilogue {graph.name} has another definition in {where}"
-                )
+                raise ManifestError(f"{entry.where}: the epilogue {graph.name} has another definition in {where}")
+    if not entries:
+        raise ManifestError(f"{paths[0]}: has no [[gemm]] or [[copy]] entry, so there is nothing to build")
     expansion = Expansion()
     for entry in entries:
         _expand_entry(entry, expansion)
@@ -79,9 +79,7 @@ def _expand_entry(entry: Entry, expansion: Expansion) -> None:
             key = msgspec.json.encode(variant, order="deterministic")
             expansion.variants.setdefault(key, (variant, set()))[1].add(entry.name)
         if len(expansion.variants) > MAX_VARIANTS:
-            raise ManifestError(
-                f"{entry.where}: this takes the build past the limit of {MAX_VARIANTS} variants"
-            )
+            raise ManifestError(f"{entry.where}: this takes the build past the limit of {MAX_VARIANTS} variants")
     if not served:
         raise ManifestError(f"{entry.where}: yields no variant: {'; '.join(reasons)}")
 
@@ -125,14 +123,14 @@ def tables(document: dict[str, Any], kind: str, path: Path) -> Iterator[tuple[st
 def _entries(path: Path, files: EpilogueFiles) -> list[Entry]:
     document, entries = read_toml(path), []
     for key in document:
-        if key not in (allowed := ("arch", *KEYS)):
+        if key not in (allowed := ("arch", *KEYS, "workload")):
             raise ManifestError(f"{path}: the key {not_among(key, allowed)}")
     if "arch" in document:
-        _axis(str(path), "gemm", "arch", document["arch"])
+        values_of(str(path), KEYS["gemm"], "arch", document["arch"])
     for op in KEYS:
         for where, name, table in tables(document, op, path):
             table = ({"arch": document["arch"]} if "arch" in document else {}) | table
-            axes = {key: _axis(where, op, key, value) for key, value in table.items()}
+            axes = {key: values_of(where, KEYS[op], key, value) for key, value in table.items()}
             for key in ("arch", "dtype"):
                 if key not in axes:
                     with at_key(where, f"the key {key} is missing"):
@@ -141,16 +139,17 @@ def _entries(path: Path, files: EpilogueFiles) -> list[Entry]:
                 with at_key(where, "epilogue"):
                     axes["epilogue"] = [files.graph(reference, path.parent) for reference in axes["epilogue"]]
             entries.append(Entry(where, op, name, axes))
-    if not entries:
+    if not entries and "workload" not in document:
         raise ManifestError(f"{path}: has no {' or '.join(f'[[{op}]]' for op in KEYS)} entry")
     return entries
 
 
-def _axis(where: str, op: str, key: str, value: Any) -> list[Any]:
-    if key not in KEYS[op]:
-        raise ManifestError(f"{where}: the key {not_among(key, ('name', *KEYS[op]))}")
+def values_of(where: str, keys: Mapping[str, Parser], key: str, value: Any) -> list[Any]:
+    """One key of an entry as a list of checked values, whether it was written as a list or not."""
+    if key not in keys:
+        raise ManifestError(f"{where}: the key {not_among(key, ('name', *keys))}")
     if value == []:
         raise ManifestError(f"{where}: {key}: the list is empty, so the entry yields no variant")
     is_many = isinstance(value, list) and (key not in LIST_VALUED or isinstance(value[0], list))
     with at_key(where, key):
-        return list(dict.fromkeys(map(KEYS[op][key], value if is_many else [value])))
+        return list(dict.fromkeys(map(keys[key], value if is_many else [value])))

@@ -33,9 +33,7 @@ class BadValue(Exception):
 def not_among(value: object, allowed: Iterable[object]) -> str:
     names = [str(each) for each in allowed]
     close = difflib.get_close_matches(str(value), names, 1)
-    return f"{value!r:.80} is not one of {', '.join(names)}" + (
-        f"; did you mean {close[0]}?" if close else ""
-    )
+    return f"{value!r:.80} is not one of {', '.join(names)}" + (f"; did you mean {close[0]}?" if close else "")
 
 
 def _bare(text: str) -> str:
@@ -69,17 +67,19 @@ def number(allowed: range | tuple[int, ...]) -> Parser:
 
 def extents(lengths: tuple[int, ...], example: str) -> Parser:
     def parse(value: Any) -> tuple[int, ...]:
-        if (
-            not isinstance(value, list)
-            or len(value) not in lengths
-            or not all(type(x) is int and x > 0 for x in value)
-        ):
+        if not isinstance(value, list) or len(value) not in lengths or not all(type(x) is int and x > 0 for x in value):
             raise BadValue(
                 f"{value!r:.80} is not {' or '.join(map(str, lengths))} positive whole numbers, such as {example}"
             )
         return tuple(value)
 
     return parse
+
+
+def flag(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise BadValue(f"{value!r:.80} is not true or false")
+    return value
 
 
 def _text(value: Any) -> str:
@@ -95,7 +95,7 @@ def _families(op: str) -> Parser:
 _GEMM_INPUT = word(*FLOATS, *INT8, *FLOAT8)
 _LAYOUT = word("row", "column", "any")
 _ALIGNMENT = number((1, 2, 4, 8, 16))
-LIST_VALUED = ("tile", "cluster")
+LIST_VALUED = ("tile", "cluster", "shape")
 KEYS: dict[str, dict[str, Parser]] = {
     "gemm": {
         "arch": word(*ARCHS),
@@ -110,6 +110,8 @@ KEYS: dict[str, dict[str, Parser]] = {
         "alignment": _ALIGNMENT,
         "out_alignment": _ALIGNMENT,
         "epilogue": _text,
+        "scaling": word("none", "row", "block"),
+        "grouped": flag,
         "family": _families("gemm"),
         "tile": extents((2, 3), "[128, 256]"),
         "cluster": extents((2, 3), "[2, 1]"),

@@ -25,8 +25,7 @@ def report(data: Any, text: str, json: bool) -> None:
 def table(rows: Sequence[Sequence[Any]]) -> str:
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
     return "\n".join(
-        "  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-        for row in rows
+        "  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows
     )
 
 
@@ -34,9 +33,7 @@ def table(rows: Sequence[Sequence[Any]]) -> str:
 def progress(verb: str) -> Iterator[Progress]:
     """A bar on a terminal, and a line for each step elsewhere. Both go to standard error."""
     if not sys.stderr.isatty():
-        yield lambda done, total, name: print(
-            f"[{done}/{total}] {printable(name)}", file=sys.stderr, flush=True
-        )
+        yield lambda done, total, name: print(f"[{done}/{total}] {printable(name)}", file=sys.stderr, flush=True)
         return
     from rich import progress as bars
     from rich.console import Console

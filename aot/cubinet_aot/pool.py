@@ -29,14 +29,10 @@ class _Worker:
         if self._process is None or self._jobs == _JOBS_PER_PROCESS:
             self.stop()
             # The DSL's settings would change the code without changing its id.
-            environment = {
-                key: value for key, value in os.environ.items() if not key.startswith(("CUTE_", "CUTLASS_"))
-            }
+            environment = {key: value for key, value in os.environ.items() if not key.startswith(("CUTE_", "CUTLASS_"))}
             environment |= {"PYTHONHASHSEED": "0", "NO_COLOR": "1", "OPENBLAS_NUM_THREADS": "1"}
             pipe = subprocess.PIPE
-            self._process = subprocess.Popen(
-                WORKER, stdin=pipe, stdout=pipe, stderr=self._log, env=environment
-            )
+            self._process = subprocess.Popen(WORKER, stdin=pipe, stdout=pipe, stderr=self._log, env=environment)
         process, self._jobs = self._process, self._jobs + 1
         assert process.stdin and process.stdout
         self._log.truncate(0)

@@ -84,7 +84,8 @@ def write_index(bundle: Path, artifacts: Sequence[Artifact], tuning: Mapping[str
     """Publishes the bundle, so every artifact must be in place."""
     groups: dict[str, list[Row]] = {}
     for artifact in sorted(artifacts, key=lambda each: (each.name, each.id)):
-        fields = msgspec.structs.asdict(artifact) | {"epilogue": artifact.epilogue and artifact.epilogue.name}
+        fields = msgspec.structs.asdict(artifact)
+        fields["epilogue"] = artifact.epilogue and artifact.epilogue.name
         groups.setdefault(artifact.group, []).append(Row(**fields))
     epilogues = {each.epilogue.name: each.epilogue for each in artifacts if each.epilogue}
     index = Index(FORMAT_VERSION, epilogues, groups, dict(tuning))  # type: ignore[arg-type]

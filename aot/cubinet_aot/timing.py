@@ -27,9 +27,7 @@ def _workplace() -> tuple[torch.cuda.Stream, torch.Tensor]:
     return torch.cuda.Stream(), torch.ones(_PAST_L2 // 8, device="cuda")
 
 
-def time_interleaved(
-    contenders: Sequence[Callable[[int], Any]], launches: int, rounds: int = 5
-) -> list[float]:
+def time_interleaved(contenders: Sequence[Callable[[int], Any]], launches: int, rounds: int = 5) -> list[float]:
     """Each contender's median µs for one launch. It is called with the launch's number, to pick its inputs by.
 
     Large GEMMs are limited by power, so whichever runs first would win: the order rotates with each round.

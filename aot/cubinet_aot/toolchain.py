@@ -4,6 +4,7 @@ import ctypes
 import os
 import shlex
 import subprocess
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -41,14 +42,10 @@ def libraries(cuda: int) -> list[Path]:
 
 def _cuda_in_use() -> int:
     """The DSL takes the newest of its compilers that this machine's driver, if any, supports."""
-    installed = [
-        major for major in _CUDA_RUNTIMES if any(metadata.distributions(name=f"{_DSL}-libs-cu{major}"))
-    ]
+    installed = [major for major in _CUDA_RUNTIMES if any(metadata.distributions(name=f"{_DSL}-libs-cu{major}"))]
     driver = ctypes.c_int(99_000)
-    try:
+    with suppress(OSError):
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(driver))
-    except OSError:
-        pass
     if not (usable := [major for major in installed if major <= driver.value // 1000]):
         raise BuildError(f"{_DSL} has no compiler that works with this machine's CUDA driver")
     return max(usable)
@@ -61,9 +58,7 @@ def _linker() -> str:
             for flag in ("-dumpversion", "-Wl,--version")
         ]
     except (OSError, subprocess.CalledProcessError) as error:
-        raise BuildError(
-            f"linking needs a C compiler, and {shlex.join(c_compiler())} does not run: {error}"
-        ) from error
+        raise BuildError(f"linking needs a C compiler, and {shlex.join(c_compiler())} does not run: {error}") from error
     return repr([run.stdout.partition(b"\n")[0] for run in runs])
 
 
@@ -73,17 +68,14 @@ def detect(cuda: int | None = None) -> Toolchain:
     if cuda not in (None, in_use):
         raise BuildError(
             f"CUDA {cuda} was asked for, and this environment compiles with CUDA {in_use}. The DSL takes its "
-            f"newest compiler that the machine's driver supports; `make artifacts CUDA=12` sets up an environment for 12"
+            "newest compiler that the driver supports; `make artifacts CUDA=12` sets up an environment for 12"
         )
     libraries(in_use)
     # A wheel's RECORD holds a hash of each of its files; the version alone does not identify them.
     records = "".join(
-        _distribution(f"{_DSL}-libs-{part}").read_text("RECORD") or ""
-        for part in ("base", "core", f"cu{in_use}")
+        _distribution(f"{_DSL}-libs-{part}").read_text("RECORD") or "" for part in ("base", "core", f"cu{in_use}")
     )
     files = sorted(
         line for line in records.splitlines() if line.startswith("nvidia_cutlass_dsl/") and "sha256=" in line
     )
-    return Toolchain(
-        version, in_use, os.uname().machine, sha256("\n".join([*files, _linker()]).encode())[:20]
-    )
+    return Toolchain(version, in_use, os.uname().machine, sha256("\n".join([*files, _linker()]).encode())[:20])

@@ -1,6 +1,7 @@
 """A compile worker: answers each job on standard input with an outcome, one JSON line each."""
 
 import os
+import re
 import sys
 import traceback
 
@@ -24,7 +25,7 @@ def main() -> None:
         except (BuildError, OSError) as error:
             outcome = Outcome(error=str(error))
         except Exception:
-            outcome = Outcome(error=traceback.format_exc(limit=-8))
+            outcome = Outcome(error=re.sub(r"\x1b\[\d+m", "", traceback.format_exc(limit=-4, chain=False)))
         answers.write(msgspec.json.encode(outcome) + b"\n")
         answers.flush()
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from cubinet.errors import BundleError
-from cubinet.schema import FORMAT_VERSION, INDEX_FILE, Artifact, Graph, Index, Row
+from cubinet.schema import FORMAT_VERSION, INDEX_FILE, Artifact, Graph, Index, Row, Tuned
 
 
 class _Version(msgspec.Struct):
@@ -26,9 +26,7 @@ class Bundle:
         self.path = path.absolute()
         data = self._read(self.path / INDEX_FILE)
         if digest is not None and sha256(data) != digest.lower():
-            raise BundleError(
-                f"{self.path / INDEX_FILE} has SHA-256 {sha256(data)}, but {digest} was asked for"
-            )
+            raise BundleError(f"{self.path / INDEX_FILE} has SHA-256 {sha256(data)}, but {digest} was asked for")
         if (version := self.decode(data, _Version).format) != FORMAT_VERSION:
             raise BundleError(
                 f"{self.path} has format version {version}, and this loader reads {FORMAT_VERSION}; upgrade cubinet"
@@ -46,10 +44,9 @@ class Bundle:
         artifacts = []
         for row in self.decode(self.index.groups.get(name, b"[]"), list[Row]):
             if row.epilogue is not None and row.epilogue not in self.index.epilogues:
-                raise BundleError(
-                    f"{self.path / INDEX_FILE} is damaged: it lacks the epilogue {row.epilogue!r}"
-                )
-            fields = msgspec.structs.asdict(row) | {"epilogue": self.index.epilogues.get(row.epilogue)}
+                raise BundleError(f"{self.path / INDEX_FILE} is damaged: it lacks the epilogue {row.epilogue!r}")
+            fields = msgspec.structs.asdict(row)
+            fields["epilogue"] = self.index.epilogues.get(row.epilogue)
             artifacts.append(Artifact(**fields))
         return artifacts
 
@@ -77,13 +74,12 @@ class Catalog:
         self.epilogues: dict[str, Graph] = {}
         self._groups: dict[str, list[Artifact]] = {}
         self._homes: dict[str, Bundle] = {}
+        self._tuning: dict[str, dict[str, list[Tuned]]] = {}
         for bundle in bundles:
             for name, graph in bundle.index.epilogues.items():
                 if self.epilogues.setdefault(name, graph) != graph:
                     first = next(other.path for other in bundles if name in other.index.epilogues)
-                    raise BundleError(
-                        f"the epilogue {name!r} has different definitions in {first} and {bundle.path}"
-                    )
+                    raise BundleError(f"the epilogue {name!r} has different definitions in {first} and {bundle.path}")
 
     def group(self, name: str) -> list[Artifact]:
         if name not in self._groups:
@@ -94,6 +90,13 @@ class Catalog:
                     self._homes.setdefault(artifact.id, bundle)
             self._groups[name] = list(artifacts.values())
         return self._groups[name]
+
+    def tuning(self, gpu: str) -> dict[str, list[Tuned]]:
+        """The tables for a GPU model. Where bundles have the same problem, the first counts."""
+        if gpu not in self._tuning:
+            tables = [each.decode(each.index.tuning.get(gpu, b"{}"), dict[str, list[Tuned]]) for each in self.bundles]
+            self._tuning[gpu] = {key: rows for table in reversed(tables) for key, rows in table.items()}
+        return self._tuning[gpu]
 
     def artifacts(self) -> Iterable[Artifact]:
         for name in sorted({name for bundle in self.bundles for name in bundle.index.groups}):

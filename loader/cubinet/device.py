@@ -58,9 +58,7 @@ class Device(NamedTuple):
         if toolchain.cpu != self.cpu:
             return f"it is built for an {toolchain.cpu} host, and this one is {self.cpu}"
         if self.driver < (oldest := OLDEST_DRIVER.get(toolchain.cuda, toolchain.cuda * 1000)):
-            return (
-                f"it needs a driver for CUDA {_dotted(oldest)}, and this one supports {_dotted(self.driver)}"
-            )
+            return f"it needs a driver for CUDA {_dotted(oldest)}, and this one supports {_dotted(self.driver)}"
         if toolchain.cuda not in self.runtimes:
             found = " and ".join(f"CUDA {major}" for major in self.runtimes) or "none from 12.8 on"
             return f"it needs the CUDA {toolchain.cuda} runtime, and this process has {found}"

@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from cubinet.bundle import Bundle, Catalog
 from cubinet.device import Device
+from cubinet.dtypes import copied_as, dtype_name
 from cubinet.errors import ArgumentError, BundleError, NoKernelError
-from cubinet.operations import DESCRIBERS, Operations
+from cubinet.operations import DESCRIBERS, Call, Operations, Recorder
 from cubinet.problems.base import Choice, Problem
-from cubinet.schema import Artifact
+from cubinet.schema import Artifact, group_name
 from cubinet.selection import Selector
 from cubinet.tensors import gpu_of, views_of
 
@@ -21,30 +23,15 @@ MAX_LAUNCHES = 8192
 Launch = Callable[[Sequence[Any], list[int], Sequence[Any]], Any]
 
 
-class _Call(NamedTuple):
-    op: str
-    tensors: Sequence[Any]
-    options: tuple[Any, ...]
-
-
-class _Recorder(Operations):
-    def _call(
-        self, op: str, tensors: Sequence[Any], options: tuple[Any, ...], scalars: Sequence[Any] = ()
-    ) -> _Call:
-        return _Call(op, tensors, options)
-
-
 class _Launcher(Operations):
     """Runs calls. All that does not depend on an address is done once, and kept under the call's signature."""
 
     def __init__(self, selector: Selector) -> None:
-        self._selector = selector
+        self._selector, self._owner = selector, self
         self._launches: dict[tuple[Any, ...], Launch] = {}
         self._lock = threading.Lock()
 
-    def _call(
-        self, op: str, tensors: Sequence[Any], options: tuple[Any, ...], scalars: Sequence[Any] = ()
-    ) -> Any:
+    def _call(self, op: str, tensors: Sequence[Any], options: tuple[Any, ...], scalars: Sequence[Any] = ()) -> Any:
         key, addresses = [op, options], []
         try:
             for t in tensors:
@@ -55,42 +42,39 @@ class _Launcher(Operations):
                     address = t.data_ptr()
                     addresses.append(address)
                     low_bits = address and address & 15 | 16
-                    key += (
-                        t.shape,
-                        t.stride(),
-                        t.dtype,
-                        t.device,
-                        type(t),
-                        low_bits,
-                        t.requires_grad,
-                        t.is_neg(),
-                    )  # type: ignore[arg-type]
+                    key += (t.shape, t.stride(), t.dtype, t.device, type(t), low_bits, t.requires_grad, t.is_neg())  # type: ignore[arg-type]
             launch = self._launches.get(signature := tuple(key))
         except (AttributeError, RuntimeError, TypeError) as error:
-            self._prepare(_Call(op, tensors, options))  # names the argument at fault
+            self._prepare(Call(op, tensors, options))  # names the argument at fault
             raise ArgumentError(f"{op}() cannot use its arguments: {error}") from error
         if launch is None:
-            launch = self._prepare(_Call(op, tensors, options))
+            launch = self._prepare(Call(op, tensors, options))
             with self._lock:
                 if len(self._launches) >= MAX_LAUNCHES:
                     del self._launches[next(iter(self._launches))]
                 self._launches[signature] = launch
         return launch(tensors, addresses, scalars)
 
-    def _describe(self, call: _Call) -> Problem:
+    def _describe(self, call: Call) -> Problem:
         return DESCRIBERS[call.op](views_of(call.tensors), call.options, self._selector.catalog.epilogues)
 
-    def _prepare(self, call: _Call) -> Launch:
+    def _prepare(self, call: Call) -> Launch:
         problem = self._describe(call)
         index = gpu_of(call.tensors, problem, real=True)
         runtime = _runtime()
         choice = self._choose(call, problem, runtime.describe_gpu(index))
-        return runtime.bind(problem, choice, call.tensors, index, self._selector.catalog, self._repack)  # type: ignore[no-any-return]
+        return runtime.bind(problem, choice, call.tensors, index, self._selector.catalog, self._repack)
 
-    def _choose(self, call: _Call, problem: Problem, device: Device) -> Choice | None:
+    def _choose(self, call: Call, problem: Problem, device: Device) -> Choice | None:
         return None if problem.is_empty else self._selector.choose(problem, device)
 
     def _repack(self, source: Any, target: Any) -> None:
+        """By the bundle's own copy if it has one, which is several times faster than torch's."""
+        dtypes = copied_as(*[dtype_name(source.dtype)] * 2)
+        with suppress(NoKernelError):
+            if self._selector.catalog.group(group_name("copy", *dtypes)):
+                self._owner.copy(source, out=target)
+                return
         target.copy_(source)
 
 
@@ -104,19 +88,20 @@ def _runtime() -> Any:
 class Plan(_Launcher):
     """A call with its choice already made. Call it as the operation itself."""
 
-    def __init__(
-        self, selector: Selector, call: _Call, problem: Problem, device: Device, choice: Choice | None
-    ) -> None:
-        super().__init__(selector)
-        self.artifact, self.schedule = (choice.artifact, choice.schedule) if choice else (None, None)
+    def __init__(self, owner: Kernels, call: Call, problem: Problem, device: Device, choice: Choice | None) -> None:
+        super().__init__(owner._selector)
+        self._owner = owner
+        self.artifact = choice.artifact if choice else None
+        self.schedule = choice.schedule if choice else None
         self._planned, self._device, self._choice = _geometry(call, problem), device, choice
+        self.estimate, self.repacks = (choice.cost, bool(choice.problem.repacked)) if choice else (0.0, False)
         self._is_alternative = choice is not None and choice.problem is not problem
         self._run = getattr(self, call.op)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._run(*args, **kwargs)
 
-    def _choose(self, call: _Call, problem: Problem, device: Device) -> Choice | None:
+    def _choose(self, call: Call, problem: Problem, device: Device) -> Choice | None:
         found = _geometry(call, problem)
         for name in {**self._planned, **found}:
             if self._planned.get(name) != found.get(name):
@@ -130,18 +115,14 @@ class Plan(_Launcher):
         if self._is_alternative and (alternative := problem.alternative()):
             problem = alternative[0]
         if refusals := problem.refusals(choice.artifact):
-            raise ArgumentError(
-                f"the plan's artifact {choice.artifact.name} cannot take these tensors: {refusals[0]}"
-            )
+            raise ArgumentError(f"the plan's artifact {choice.artifact.name} cannot take these tensors: {refusals[0]}")
         return choice._replace(problem=problem)
 
 
-def _geometry(call: _Call, problem: Problem) -> dict[str, Any]:
+def _geometry(call: Call, problem: Problem) -> dict[str, Any]:
     """What must stay the same between making a plan and running it."""
     views = {name: view for name, view in zip(problem.names, problem.views, strict=False) if view}
-    return {"options": call.options} | {
-        name: f"{v.dtype} {v.shape} with strides {v.strides}" for name, v in views.items()
-    }
+    return {"options": call.options} | {name: str(view) for name, view in views.items()}
 
 
 class Kernels(_Launcher):
@@ -158,11 +139,7 @@ class Kernels(_Launcher):
         """The artifacts that can serve a call, best first. Without arguments, all for `op`, or all there are."""
         if args or kwargs:
             _, problem, device = self._inspect(op, args, kwargs, arch)
-            found = (
-                []
-                if problem.is_empty
-                else [choice.artifact for choice in self._selector.ranking(problem, device)]
-            )
+            found = [] if problem.is_empty else [choice.artifact for choice in self._selector.ranking(problem, device)]
         else:
             kind = op and ("copy" if _operation(op).__name__ == "copy" else "gemm")
             found = [each for each in self._selector.catalog.artifacts() if kind in (None, each.op)]
@@ -186,11 +163,11 @@ class Kernels(_Launcher):
         """Make the choice for a call now, or force `artifact`: a record, an id or a name. Tensors may be fake."""
         call, problem, device = self._inspect(op, args, kwargs, arch)
         if artifact is None or problem.is_empty:
-            return Plan(self._selector, call, problem, device, self._choose(call, problem, device))
+            return Plan(self, call, problem, device, self._choose(call, problem, device))
         wanted = artifact if isinstance(artifact, str) else artifact.id
         for choice in self._selector.ranking(problem, device):
             if wanted in (choice.artifact.id, choice.artifact.name):
-                return Plan(self._selector, call, problem, device, choice)
+                return Plan(self, call, problem, device, choice)
         for each in self._selector.catalog.artifacts():
             if wanted in (each.id, each.name):
                 reason = (
@@ -205,20 +182,20 @@ class Kernels(_Launcher):
         """A plan for every artifact and schedule that can serve a call, best first: for tuning and testing."""
         call, problem, device = self._inspect(op, args, kwargs, arch)
         choices = [] if problem.is_empty else self._selector.choices(problem, device)
-        return [Plan(self._selector, call, problem, device, choice) for choice in choices]
+        return [Plan(self, call, problem, device, choice) for choice in choices]
+
+    def device(self) -> Device:
+        """The current GPU, as selection sees it."""
+        return _runtime().describe_gpu(None)
 
     def preload(self) -> int:
         """Check and load now every artifact that the current GPU can run. Returns how many."""
-        runtime, catalog = _runtime(), self._selector.catalog
-        device = runtime.describe_gpu(None)
-        usable = self.find(arch=device)
+        usable = self.find(arch=self.device())
         for artifact in usable:
-            runtime.entry(artifact, catalog)
+            _runtime().entry(artifact, self._selector.catalog)
         return len(usable)
 
-    def _inspect(
-        self, op: Any, args: Any, kwargs: Any, arch: str | Device | None
-    ) -> tuple[_Call, Problem, Device]:
+    def _inspect(self, op: Any, args: Any, kwargs: Any, arch: str | Device | None) -> tuple[Call, Problem, Device]:
         try:
             call = _operation(op)(*args, **kwargs)
         except TypeError as error:
@@ -232,25 +209,25 @@ class Kernels(_Launcher):
 def _operation(op: Any) -> Any:
     if op not in DESCRIBERS:
         raise ArgumentError(f"op must be one of {', '.join(DESCRIBERS)}, not {op!r}")
-    return getattr(_Recorder(), op)
+    return getattr(Recorder(), op)
 
 
 def _named(arch: str | Device) -> Device:
     return arch if isinstance(arch, Device) else Device.typical(arch)
 
 
-def load(*paths: str | os.PathLike[str], digest: str | Sequence[str] | None = None) -> Kernels:
+def load(
+    *paths: str | os.PathLike[str], batch_invariant: bool = False, digest: str | Sequence[str] | None = None
+) -> Kernels:
     """Open one or more bundles. Reads only their indexes, and leaves CUDA untouched.
 
+    With `batch_invariant`, a row's bits depend neither on M nor on where the row is.
     `digest` pins the SHA-256 of each `index.json`, in the order of `paths`.
     """
     if not paths:
         raise BundleError("load() needs the directory of at least one bundle")
     digests = [None] * len(paths) if digest is None else [digest] if isinstance(digest, str) else list(digest)
     if len(digests) != len(paths):
-        raise ArgumentError(
-            f"digest needs one SHA-256 for each of the {len(paths)} bundles, and has {len(digests)}"
-        )
-    return Kernels(
-        Selector(Catalog([Bundle(Path(path), pin) for path, pin in zip(paths, digests, strict=True)]))
-    )
+        raise ArgumentError(f"digest needs one SHA-256 for each of the {len(paths)} bundles, and has {len(digests)}")
+    catalog = Catalog([Bundle(Path(path), pin) for path, pin in zip(paths, digests, strict=True)])
+    return Kernels(Selector(catalog, batch_invariant=batch_invariant))

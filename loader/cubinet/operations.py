@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cubinet.errors import ArgumentError
-from cubinet.problems import gemm_calls
+from cubinet.problems import gemm_calls, quantized_calls
 from cubinet.problems.copy import CopyProblem
 
 if TYPE_CHECKING:
@@ -19,14 +19,14 @@ DESCRIBERS: dict[str, Callable[..., Problem]] = {
     "gemm": gemm_calls.gemm,
     "linear": gemm_calls.linear,
     "gated_linear": gemm_calls.gated_linear,
+    "scaled_gemm": quantized_calls.scaled_gemm,
+    "grouped_gemm": quantized_calls.grouped_gemm,
     "copy": CopyProblem,
 }
 
 
 class Operations:
-    def _call(
-        self, op: str, tensors: Sequence[Any], options: tuple[Any, ...], scalars: Sequence[Any] = ()
-    ) -> Any:
+    def _call(self, op: str, tensors: Sequence[Any], options: tuple[Any, ...], scalars: Sequence[Any] = ()) -> Any:
         """`tensors` start with `out`. `options` shape the plan; `scalars` may change with every launch."""
         raise NotImplementedError
 
@@ -48,7 +48,8 @@ class Operations:
         """
         if not operands:
             return self._call("gemm", (out, a, b), (out_dtype, accumulator, tf32, epilogue))
-        tensors, options, scalars = [out, a, b], [out_dtype, accumulator, tf32, epilogue], []
+        options: list[Any] = [out_dtype, accumulator, tf32, epilogue]
+        tensors, scalars = [out, a, b], []
         for name in sorted(operands):
             value = operands[name]
             if hasattr(value, "data_ptr"):
@@ -79,25 +80,65 @@ class Operations:
         """`activation(x @ weight.T + bias) + residual`, for `x` (..., K) and `weight` (N, K)."""
         return self._call("linear", (out, x, weight, bias, residual), (activation, out_dtype))
 
-    def gated_linear(
-        self, x: Tensor, weight: Tensor, *, activation: str = "silu", out: Tensor | None = None
-    ) -> Tensor:
+    def gated_linear(self, x: Tensor, weight: Tensor, *, activation: str = "silu", out: Tensor | None = None) -> Tensor:
         """`activation(x @ gate.T) * (x @ up.T)`, where `weight` (2I, K) holds the gate rows, then the up rows."""
         return self._call("gated_linear", (out, x, weight), (activation,))
 
-    def copy(
+    def scaled_gemm(
         self,
-        src: Tensor,
+        a: Tensor,
+        b: Tensor,
+        scale_a: Tensor,
+        scale_b: Tensor,
+        bias: Tensor | None = None,
         *,
         out: Tensor | None = None,
         out_dtype: dtype | str | None = None,
-        pad: float | None = None,
+        fast_accumulate: bool = False,
+    ) -> Tensor:
+        """FP8 or INT8 `a @ b` with float32 scales, plus `bias`. The result is bfloat16 unless told otherwise.
+
+        Each scale is one value, or (M, 1) and (1, N); or they are (M, K/128) and (K/128, N/128), rounded up.
+        """
+        return self._call("scaled_gemm", (out, a, b, scale_a, scale_b, bias), (out_dtype, fast_accumulate))
+
+    def grouped_gemm(
+        self,
+        a: Tensor,
+        b: Tensor,
+        offsets: Tensor,
+        *,
+        scale_a: Tensor | None = None,
+        scale_b: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Rows `offsets[e - 1]:offsets[e]` of `a` (T, K) times `b[e]`, for `b` (E, K, N). Later rows are zero.
+
+        `offsets` is int32, and read on the device. FP8 takes block scales (T, K/128) and (E, K/128, N/128).
+        """
+        return self._call("grouped_gemm", (out, a, b, scale_a, scale_b, offsets), ())
+
+    def copy(
+        self, src: Tensor, *, out: Tensor | None = None, out_dtype: dtype | str | None = None, pad: float | None = None
     ) -> Tensor:
         """Any strided copy; without `out`, to a contiguous result.
 
         With `pad`, `out` may be larger: `src` goes at index 0 and the rest is filled.
         """
         return self._call("copy", (out, src), (out_dtype, pad if pad is None else _exactly(pad)))
+
+
+class Call(NamedTuple):
+    op: str
+    tensors: Sequence[Any]
+    options: tuple[Any, ...]
+
+
+class Recorder(Operations):
+    """Its operations return the call in place of making it."""
+
+    def _call(self, op: str, tensors: Sequence[Any], options: tuple[Any, ...], scalars: Sequence[Any] = ()) -> Call:
+        return Call(op, tensors, options)
 
 
 def _exactly(pad: object) -> int | str:

@@ -15,12 +15,12 @@ from cubinet.bundle import Catalog
 from cubinet.device import OLDEST_DRIVER, Device
 from cubinet.errors import ArgumentError
 from cubinet.ffi import entry as entry
-from cubinet.problems.base import Choice, Problem
+from cubinet.problems.base import Choice, Problem, Repack
 from cubinet.problems.overlap import overlaps
 from cubinet.problems.view import View
 
 _ACHIEVABLE = 0.92  # of the memory's rated bandwidth
-Repack = Callable[[torch.Tensor, torch.Tensor], None]
+Copy = Callable[[torch.Tensor, torch.Tensor], None]
 
 
 class _Thread(threading.local):
@@ -67,40 +67,36 @@ def _describe_gpu(index: int) -> Device:
     )
 
 
-@cache
-def _allocator(dtype: str, gpu: int) -> Callable[..., torch.Tensor]:
-    with torch.inference_mode(False):
-        return torch.empty(0, dtype=getattr(torch, dtype), device=torch.device("cuda", gpu)).new_empty
-
-
 def _check_apart(problem: Problem, written: int, other: int, distance: int) -> None:
     first, second = problem.views[written], problem.views[other]
     assert first is not None and second is not None
-    if written == 0 and other in problem.may_be_out and distance == 0 and first.dtype == second.dtype:
-        if second.broadcast(first.shape, problem.names[other]) == first.strides:
-            return
+    may_be_out = written == 0 and other in problem.may_be_out and distance == 0 and first.dtype == second.dtype
+    if may_be_out and second.broadcast(first.shape, problem.names[other]) == first.strides:
+        return
     if overlaps(first, second, distance):
         raise ArgumentError(f"{problem.names[written]} overlaps {problem.names[other]}")
 
 
-def _repacked(source: torch.Tensor, view: View, repack: Repack) -> torch.Tensor:
-    target = torch.empty_strided(view.shape, view.strides, dtype=source.dtype, device=source.device)
-    if source.numel() == 0:
-        return target.zero_()
-    repack(source.expand(view.shape), target)
+def _repacked(tensor: torch.Tensor, how: Repack, copy: Copy) -> torch.Tensor:
+    target = tensor.new_empty_strided(how.shape, how.strides)
+    if how.source_strides is None:
+        target.view(torch.uint8).zero_()
+    else:
+        copy(tensor.as_strided(how.shape, how.source_strides), target)
     return target
 
 
 def bind(
-    problem: Problem, choice: Choice | None, given: Sequence[Any], gpu: int, catalog: Catalog, repack: Repack
+    problem: Problem, choice: Choice | None, given: Sequence[Any], gpu: int, catalog: Catalog, copy: Copy
 ) -> Callable[[Sequence[Any], list[int], Sequence[Any]], torch.Tensor]:
     """The function that launches `choice` for any tensors like `given`. With no choice it launches nothing."""
     views, result = problem.views, problem.views[0]
     assert result is not None
-    shape, allocate = result.shape, _allocator(result.dtype, gpu)
+    device = torch.device("cuda", gpu)
+    dense = View.dense_strides(result.shape)
+    allocate = partial(torch.empty_strided, result.shape, dense, dtype=getattr(torch, result.dtype), device=device)
     tracked = next(
-        (name for name, t in zip(problem.names, given, strict=False) if t is not None and t.requires_grad),
-        None,
+        (name for name, t in zip(problem.names, given, strict=False) if t is not None and t.requires_grad), None
     )
     spans = {i: view.span for i, view in enumerate(views) if view and given[i] is not None}
     neighbours = [
@@ -133,19 +129,19 @@ def bind(
             if low < addresses[other] - addresses[written] < high:
                 _check_apart(problem, written, other, addresses[other] - addresses[written])
         if (out := tensors[0]) is None:
-            out = allocate(shape)
+            out = allocate()
             addresses[0] = out.data_ptr()
         addresses.append(0)
         if unusual:
             # Torch's allocator hands these out again only to later work on this stream.
-            scratch = [_repacked(tensors[i], view, repack) for i, view in repacked.items()]
+            scratch = [_repacked(tensors[i], how, copy) for i, how in repacked.items()]
             for i, temporary in zip(repacked, scratch, strict=True):
                 addresses[i] = temporary.data_ptr()
             if workspace:
-                scratch.append(_allocator("uint8", gpu)((workspace,)))
+                scratch.append(torch.empty(workspace, dtype=torch.uint8, device=device))
                 addresses.append(scratch[-1].data_ptr())
             for i in problem.zeroed:
-                tensors[i].zero_()
+                (tensors[i] if i else out).zero_()
         run(thread.current_stream(gpu), *pick(addresses), *scalars)
         return out
 

@@ -4,6 +4,8 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Raw, Struct
 
+from cubinet.dtypes import FLOATS
+
 FORMAT_VERSION = 1
 INDEX_FILE = "index.json"
 LIBRARY_FILE = "kernel.so"
@@ -11,6 +13,7 @@ CUBIN_FILE = "kernel.cubin"
 META_FILE = "meta.json"
 ENTRY = "launch"
 MAX_RANK = 8  # axes of a copy
+SCALE_BLOCK = 128  # elements along K, and along N for B, that share a block scale
 RUN_RANK = 3  # axes along one side of a transposed tile
 
 Layout = Literal["row", "column", "any"]
@@ -54,9 +57,7 @@ class Schedule(NamedTuple):
     clusters: int = 1  # how many run at once; they loop over the tiles
     band: int = 1  # tile rows that are swept together
     stream_b: int = 0  # 1 if B is read only once, and so should not push other data out of L2
-    stagger: int = (
-        0  # K tiles by which each output tile starts further along K than the last, wrapping around
-    )
+    stagger: int = 0  # K tiles by which each output tile starts further along K than the last, wrapping around
 
 
 class Axis(NamedTuple):
@@ -124,14 +125,14 @@ class Variant(Struct, frozen=True, kw_only=True, omit_defaults=True):
     design: Design
     accumulator: str | None = None
     precision: Precision = "full"
+    block_scaled: bool = False
+    grouped: bool = False
     epilogue: Graph | None = None
 
     @property
     def group(self) -> str:
         """The part of the index that holds it: a call decodes only its own."""
-        return group_name(
-            self.op, self.operands["src" if self.op == "copy" else "a"].dtype, self.operands["out"].dtype
-        )
+        return group_name(self.op, self.operands["src" if self.op == "copy" else "a"].dtype, self.operands["out"].dtype)
 
 
 class Resources(Struct, frozen=True):
@@ -167,7 +168,15 @@ class Index(Struct, frozen=True):
     format: int
     epilogues: dict[str, Graph]
     groups: dict[str, Raw]
-    tuning: dict[str, Raw] = {}
+    tuning: dict[str, Raw] = {}  # by GPU name, then by problem: a list of `Tuned`, in order of M
+
+
+class Tuned(NamedTuple):
+    """The fastest way measured for one M. `artifact` is an id in an index, and a label in a tuning file."""
+
+    m: int
+    artifact: str
+    cluster: tuple[int, int, int]
 
 
 class Row(Artifact, frozen=True, kw_only=True, omit_defaults=True):
@@ -192,5 +201,5 @@ def partial_counts(port: Port, design: Design, m: int, n: int) -> tuple[int, int
 
 
 def port_dtype(port: Port, in_dtype: str, out_dtype: str) -> str:
-    """A port's dtype in a GEMM of these types."""
-    return {"input": in_dtype, "out": out_dtype}.get(port.dtype, port.dtype)
+    """A port's dtype in a GEMM of these types. With 8-bit inputs, "input" means "out" too."""
+    return {"input": in_dtype if in_dtype in FLOATS else out_dtype, "out": out_dtype}.get(port.dtype, port.dtype)

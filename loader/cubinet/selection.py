@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from cubinet.bundle import Catalog
 from cubinet.device import Device
 from cubinet.errors import NoKernelError
-from cubinet.problems.base import Choice, Problem
+from cubinet.problems.base import Choice, Problem, Ranker
 from cubinet.schema import Artifact
 
 _REPACK_LAUNCH = 2.5  # µs for each copy, on top of its bytes
@@ -17,36 +17,49 @@ def _cost(choice: Choice) -> float:
 
 
 class Selector:
-    def __init__(self, catalog: Catalog) -> None:
-        self.catalog = catalog
-        self._accepting: dict[tuple[Hashable, Device], list[Artifact]] = {}
+    def __init__(self, catalog: Catalog, *, batch_invariant: bool = False) -> None:
+        self.catalog, self.batch_invariant = catalog, batch_invariant
+        self._rankers: dict[tuple[Hashable, Device], Ranker] = {}
 
-    def accepting(self, problem: Problem, device: Device) -> list[Artifact]:
-        """The artifacts that can serve the problem as it is, those for the preferred CUDA runtime first."""
-        key = problem.traits, device
-        if (found := self._accepting.get(key)) is None:
+    def _ranker(self, problem: Problem, device: Device) -> Ranker:
+        if (ranker := self._rankers.get(key := (problem.traits, device))) is None:
             group = self.catalog.group(problem.group)
-            found = [each for each in group if not device.refusal(each) and not problem.refusals(each)]
-            found.sort(key=lambda each: device.runtimes.index(each.toolchain.cuda))
-            self._accepting[key] = found
-        return found
+            accepting = [each for each in group if not device.refusal(each) and not problem.refusals(each)]
+            # Of two that cost the same the first wins: that for torch's own CUDA runtime, then the newer chip's.
+            accepting.sort(key=lambda each: (device.runtimes.index(each.toolchain.cuda), each.arch != device.target))
+            ranker = self._rankers[key] = problem.ranker(accepting, device, batch_invariant=self.batch_invariant)
+        return ranker
 
-    def choices(self, problem: Problem, device: Device, *, only_best: bool = False) -> list[Choice]:
+    def _candidates(self, problem: Problem, device: Device, *, only_best: bool) -> list[Choice]:
+        def found(problem: Problem) -> list[Choice]:
+            ranker = self._ranker(problem, device)
+            return [best] if only_best and (best := ranker.best(problem)) else ranker.choices(problem)
+
+        direct = found(problem)
+        # An alternative only makes a served call faster; it never hides a miss.
+        if not direct or not (alternative := problem.alternative()):
+            return sorted(direct, key=_cost)
+        other, moved = alternative
+        extra = len(other.repacked) * _REPACK_LAUNCH + 1.5 * moved / device.bandwidth
+        indirect = [choice._replace(cost=choice.cost + extra) for choice in found(other)]
+        if self.batch_invariant and indirect and indirect[0].artifact.family != direct[0].artifact.family:
+            # Which is cheaper depends on M, and families may round differently.
+            direct = []
+        return sorted(direct + indirect, key=_cost)
+
+    def _tuned(self, problem: Problem, device: Device) -> Choice | None:
+        tables = self.catalog.tuning(device.name)
+        return self._ranker(problem, device).tuned(problem, tables) if tables else None
+
+    def choices(self, problem: Problem, device: Device) -> list[Choice]:
         """Every way to run the problem, best first."""
-        found = problem.choices(self.accepting(problem, device), device, only_best=only_best)
-        if alternative := problem.alternative():
-            other, moved = alternative
-            extra = len(other.repacked) * _REPACK_LAUNCH + 2 * moved / device.bandwidth
-            direct = {choice.artifact.id for choice in found}
-            artifacts = [each for each in self.accepting(other, device) if each.id not in direct]
-            found += [
-                each._replace(cost=each.cost + extra)
-                for each in other.choices(artifacts, device, only_best=only_best)
-            ]
-        return sorted(found, key=_cost)
+        found, tuned = self._candidates(problem, device, only_best=False), self._tuned(problem, device)
+        return [tuned, *(choice for choice in found if choice[1:4] != tuned[1:4])] if tuned else found
 
     def choose(self, problem: Problem, device: Device) -> Choice:
-        if not (found := self.choices(problem, device, only_best=True)):
+        if tuned := self._tuned(problem, device):
+            return tuned
+        if not (found := self._candidates(problem, device, only_best=True)):
             raise NoKernelError(self._miss(problem, device))
         return found[0]
 
@@ -85,9 +98,7 @@ class Selector:
         found = []
         for artifact in self.catalog.artifacts():
             if artifact.op == problem.op:
-                reasons = [
-                    reason for reason in (device.refusal(artifact), *problem.refusals(artifact)) if reason
-                ]
+                reasons = [reason for reason in (device.refusal(artifact), *problem.refusals(artifact)) if reason]
                 found += [(artifact, reasons)] if reasons else []
         return sorted(found, key=lambda pair: (pair[0].group != problem.group, len(pair[1])))
 
@@ -101,15 +112,10 @@ class Selector:
         entry = {"name": "missing", "arch": device.target} | problem.manifest_entry()
         keys = (f"{key} = {json.dumps(value)}" for key, value in entry.items())
         return "\n".join(
-            [
-                *lines,
-                "A bundle built with this manifest entry would serve it:",
-                "",
-                f"[[{problem.op}]]",
-                *keys,
-            ]
+            [*lines, "A bundle built with this manifest entry would serve it:", "", f"[[{problem.op}]]", *keys]
         )
 
 
 def _describe(choice: Choice) -> str:
-    return f"{choice.artifact.name}, about {choice.cost:.1f} µs, {choice.schedule}"
+    cluster = f", in clusters of {' × '.join(map(str, choice.schedule[:3]))}" if choice.schedule else ""
+    return f"{choice.artifact.name}{cluster}, estimated at {choice.cost:.1f} µs"

@@ -32,10 +32,8 @@ def _view(tensor: Any) -> View:
     if (dtype := _dtype_name(tensor.dtype)) not in ITEMSIZE:
         raise ArgumentError(f"{dtype} tensors are not supported; the dtypes are {', '.join(ITEMSIZE)}")
     try:
-        address = tensor.data_ptr() if _holds_data(type(tensor)) else 0
-        return View.of(
-            tensor.shape, tensor.stride(), dtype, address or tensor.storage_offset() * ITEMSIZE[dtype]
-        )
+        address = tensor.data_ptr() if _holds_data(tensor.__class__) else 0
+        return View.of(tensor.shape, tensor.stride(), dtype, address or tensor.storage_offset() * ITEMSIZE[dtype])
     except RuntimeError as error:
         raise ArgumentError(f"expected a plain strided tensor: {error}") from error
 
@@ -48,9 +46,7 @@ def gpu_of(tensors: Sequence[Any], problem: Problem, *, real: bool) -> int | Non
             continue
         if not tensor.is_cuda:
             raise ArgumentError(f"{name} is on {tensor.device}, and must be on a CUDA device")
-        if real and (
-            not _holds_data(type(tensor)) or (tensor.numel() and not tensor.untyped_storage().data_ptr())
-        ):
+        if real and (not _holds_data(tensor.__class__) or (tensor.numel() and not tensor.untyped_storage().data_ptr())):
             raise ArgumentError(f"{name} is a {type(tensor).__name__} with no memory of its own")
         if tensor.is_neg():
             raise ArgumentError(f"{name} is lazily negated; pass {name}.resolve_neg()")

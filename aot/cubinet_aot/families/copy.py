@@ -76,6 +76,4 @@ def transposes(request: CopyRequest) -> Iterator[Variant]:
 
 def channels(request: CopyRequest) -> Iterator[Variant]:
     for schedule in ("interleave", "deinterleave"):
-        yield _variant(
-            request, "channels", Design((4 * 32 * _WARPS * _vector(request),), schedule, _WARPS), None, None
-        )
+        yield _variant(request, "channels", Design((4 * 32 * _WARPS * _vector(request),), schedule, _WARPS), None, None)

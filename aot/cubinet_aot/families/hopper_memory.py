@@ -1,12 +1,17 @@
 """Where things lie in a Hopper GEMM's shared memory. Planning and the kernel both use it."""
 
-from cubinet.dtypes import ITEMSIZE
-from cubinet.schema import Variant
+from cubinet.dtypes import FLOAT8, ITEMSIZE
+from cubinet.schema import SCALE_BLOCK, Variant
 
 CAPACITY = 227 * 1024
 _STAGING_PER_WARP = 4096
 _BARRIERS = 1024
 _SMALL_INBOX = 16 * 1024
+
+
+def promotes(variant: Variant) -> bool:
+    """Whether sums move out of the tensor core's short FP8 accumulator as they grow."""
+    return variant.operands["a"].dtype in FLOAT8 and variant.precision != "fast"
 
 
 class SharedMemory:
@@ -23,13 +28,14 @@ class SharedMemory:
         rows, columns = design.fragment
         buffer = rows * columns * ITEMSIZE[operands["out"].dtype]
         tile_warps = design.warps // (2 if design.schedule == "pingpong" else 1)
-        steps = (
-            m * n // (rows * columns * tile_warps * (2 if variant.epilogue and variant.epilogue.gated else 1))
-        )
-        room = min(_STAGING_PER_WARP, (CAPACITY - _BARRIERS - self.staging) // design.warps)
+        steps = m * n // (rows * columns * tile_warps * (2 if variant.epilogue and variant.epilogue.gated else 1))
+        self.scale_bytes = k // SCALE_BLOCK * (4 * m + 16) * variant.block_scaled  # in each stage
+        taken = self.staging + design.stages * self.scale_bytes + _BARRIERS
+        room = min(_STAGING_PER_WARP, (CAPACITY - taken) // design.warps)
         most = {"direct": 0, "staged": 1, "tma": max(2, room // buffer)}[design.store]
         self.staging_buffers = max((count for count in range(1, most + 1) if steps % count == 0), default=0)
-        end = self.staging + design.warps * self.staging_buffers * buffer
+        self.scales = self.staging + design.warps * self.staging_buffers * buffer
+        end = self.scales + design.stages * self.scale_bytes
 
         slots = max(-(-design.warps // split) * (split - 1) for split in range(1, design.cluster[2] + 1))
         self.inbox_bytes = slots * m * n * 4 // design.warps

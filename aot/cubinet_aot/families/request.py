@@ -30,6 +30,8 @@ class GemmRequest(NamedTuple):
     alignment: int | None = None
     out_alignment: int | None = None
     epilogue: Graph | None = None
+    scaling: str = "none"
+    grouped: bool = False
     family: str | None = None
     tile: tuple[int, ...] | None = None
     cluster: tuple[int, ...] | None = None

@@ -18,9 +18,7 @@ def fake_tensor(operand: Operand, shape: Sequence[Any]) -> cute.Tensor:
     strides = [cute.sym_int64(divisibility=step) for _ in shape]
     if operand.layout != "any":
         strides[-1 if operand.layout == "row" else -2] = 1
-    return make_fake_tensor(
-        TYPES[operand.dtype], tuple(shape), tuple(strides), assumed_align=operand.alignment
-    )
+    return make_fake_tensor(TYPES[operand.dtype], tuple(shape), tuple(strides), assumed_align=operand.alignment)
 
 
 def ceil_div(value: Any, divisor: Any) -> Any:

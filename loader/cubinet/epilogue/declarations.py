@@ -60,14 +60,8 @@ def Output(dtype: object = "out") -> _Written:
 
 def _reduction(reduce: Literal["sum", "max", "min"]) -> Callable[[Port], _Written]:
     def declare(target: Port) -> _Written:
-        if (
-            not isinstance(target, Port)
-            or target.kind not in ("row", "column", "device_scalar")
-            or target.optional
-        ):
-            raise EpilogueError(
-                "a reduction goes to a Row(), a Column() or a DeviceScalar(), and is not optional"
-            )
+        if not isinstance(target, Port) or target.kind not in ("row", "column", "device_scalar") or target.optional:
+            raise EpilogueError("a reduction goes to a Row(), a Column() or a DeviceScalar(), and is not optional")
         return _Written(replace(target, reduce=reduce))
 
     return declare

@@ -66,8 +66,8 @@ def _primitive(spelling: str, signature: str) -> Operation:
 
 
 OPERATIONS = {
-    "add": _python("x + y", "fff", operator.add),
-    "sub": _python("x - y", "fff", operator.sub),
+    "add": Operation("x + y", "fff", lambda gpu, x, y: gpu.add(x, y), lambda torch, x, y: x + y),
+    "sub": Operation("x - y", "fff", lambda gpu, x, y: gpu.subtract(x, y), lambda torch, x, y: x - y),
     "mul": _python("x * y", "fff", operator.mul),
     "truediv": Operation("x / y", "fff", lambda gpu, x, y: gpu.divide(x, y), lambda torch, x, y: x / y),
     "neg": _python("-x", "ff", operator.neg),
@@ -86,18 +86,13 @@ OPERATIONS = {
     "abs": _primitive("abs(x)", "ff"),
     "exp": Operation("exp(x)", "ff", lambda gpu, x: gpu.exp2(x * LOG2_E), lambda torch, x: x.exp()),
     "tanh": Operation("tanh(x)", "ff", _tanh, lambda torch, x: x.tanh()),
-    "sigmoid": Operation(
-        "sigmoid(x)", "ff", lambda gpu, x: _logistic(gpu, x * -LOG2_E), lambda torch, x: x.sigmoid()
-    ),
+    "sigmoid": Operation("sigmoid(x)", "ff", lambda gpu, x: _logistic(gpu, x * -LOG2_E), lambda torch, x: x.sigmoid()),
     "relu": Operation("relu(x)", "ff", lambda gpu, x: gpu.maximum(x, 0.0), lambda torch, x: x.relu()),
     "gelu": Operation("gelu(x)", "ff", _gelu, lambda torch, x: torch.nn.functional.gelu(x)),
     "gelu_tanh": Operation(
         "gelu_tanh(x)", "ff", _gelu_tanh, lambda torch, x: torch.nn.functional.gelu(x, approximate="tanh")
     ),
     "silu": Operation(
-        "silu(x)",
-        "ff",
-        lambda gpu, x: x * _logistic(gpu, x * -LOG2_E),
-        lambda torch, x: torch.nn.functional.silu(x),
+        "silu(x)", "ff", lambda gpu, x: x * _logistic(gpu, x * -LOG2_E), lambda torch, x: torch.nn.functional.silu(x)
     ),
 }

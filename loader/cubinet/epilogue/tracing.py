@@ -79,7 +79,7 @@ def _value(arg: object, kind: str, user: str) -> Value:
 
 def apply(op: str, *args: object) -> Value:
     """Record one operation of the table."""
-    spelling, (*kinds, result) = OPERATIONS[op].spelling, OPERATIONS[op].signature
+    spelling, (*kinds, result) = OPERATIONS[op].spelling, list(OPERATIONS[op].signature)
     if len(args) != len(kinds):
         raise EpilogueError(f"{spelling} takes {len(kinds)} arguments, not {len(args)}")
     return Value(op, tuple(_value(*pair, spelling) for pair in zip(args, kinds, strict=True)), kind=result)
@@ -131,10 +131,7 @@ class Epilogue:
         def number(value: Value) -> int:
             if id(value) not in seen:
                 op, args, text = value._step
-                seen[id(value)] = (
-                    nodes.setdefault(Node(op, tuple(map(number, args)), text), len(nodes)),
-                    value,
-                )
+                seen[id(value)] = (nodes.setdefault(Node(op, tuple(map(number, args)), text), len(nodes)), value)
             return seen[id(value)][0]
 
         result = number(_value(result, "f", "the result"))
@@ -154,7 +151,5 @@ class Epilogue:
                 raise EpilogueError(f"operand {name} is not declared; add {name}=... to @epilogue")
         for name in self.inputs:
             if name not in names:
-                raise EpilogueError(
-                    f"{name} is declared as an input, but is not a parameter after the accumulator"
-                )
+                raise EpilogueError(f"{name} is declared as an input, but is not a parameter after the accumulator")
         return sorted(names)

@@ -1,14 +1,14 @@
 """What selection and launching need from a problem of any kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from cubinet.device import Device
 from cubinet.errors import ArgumentError
 from cubinet.problems.overlap import overlaps_itself
 from cubinet.problems.view import View
-from cubinet.schema import Artifact
+from cubinet.schema import Artifact, Tuned
 
 
 class Choice(NamedTuple):
@@ -30,6 +30,27 @@ class Arguments(NamedTuple):
     workspace: int = 0  # bytes; its address follows the others
 
 
+class Repack(NamedTuple):
+    """An input that is first copied, from a view of its memory with these strides. No source means zeros."""
+
+    shape: tuple[int, ...]
+    source_strides: tuple[int, ...] | None
+    strides: tuple[int, ...]
+
+
+class Ranker(Protocol):
+    """A cost model over some artifacts on one device."""
+
+    def choices(self, problem: Any) -> list[Choice]:
+        """Every sensible way to run the problem."""
+
+    def best(self, problem: Any) -> Choice | None:
+        """The cheapest of `choices`, found sooner."""
+
+    def tuned(self, problem: Any, tables: Mapping[str, list[Tuned]]) -> Choice | None:
+        """What was measured to be fastest, if anything."""
+
+
 class Problem(ABC):
     """`views` are the call's tensors, `out` first, with None for one that is absent."""
 
@@ -40,7 +61,7 @@ class Problem(ABC):
     names: Sequence[str]
     written: Sequence[int] = (0,)
     may_be_out: Sequence[int] = ()  # inputs that may be exactly `out`
-    repacked: dict[int, View] = {}  # noqa: RUF012  (inputs to copy into a new view first; replaced, never changed)
+    repacked: dict[int, Repack] = {}  # noqa: RUF012  (replaced, never changed)
     zeroed: Sequence[int] = ()  # tensors that are all zeros when nothing is launched
     is_empty: bool
 
@@ -49,8 +70,8 @@ class Problem(ABC):
         """Every constraint of the artifact that the problem breaks."""
 
     @abstractmethod
-    def choices(self, artifacts: Sequence[Artifact], device: Device, *, only_best: bool) -> list[Choice]:
-        """Ways to run on artifacts that accept it. With `only_best`, those that cannot win may be left out."""
+    def ranker(self, artifacts: Sequence[Artifact], device: Device, *, batch_invariant: bool) -> "Ranker":
+        """For artifacts that accept it. It is kept, and serves every problem with the same traits."""
 
     @abstractmethod
     def arguments(self, choice: Choice) -> Arguments: ...
@@ -78,6 +99,4 @@ class Problem(ABC):
 
 def check_writable(view: View, name: str) -> None:
     if overlaps_itself(view):
-        raise ArgumentError(
-            f"{name} overlaps itself: its shape is {view.shape} and its strides are {view.strides}"
-        )
+        raise ArgumentError(f"{name} overlaps itself: its shape is {view.shape} and its strides are {view.strides}")

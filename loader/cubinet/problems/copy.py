@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from cubinet.device import Device
 from cubinet.dtypes import FLOAT8, FLOATS, ITEMSIZE, copied_as, dtype_name
 from cubinet.errors import ArgumentError
-from cubinet.problems import copy_cost
-from cubinet.problems.base import Arguments, Choice, Problem
+from cubinet.problems.base import Arguments, Choice, Problem, Ranker
 from cubinet.problems.copy_axes import encoded, is_padded, merged_axes, runs, size
+from cubinet.problems.copy_cost import CopyRanker
 from cubinet.problems.pad import pad_bits
 from cubinet.problems.view import Access, View, power_of_two_in
 from cubinet.schema import MAX_RANK, RUN_RANK, Artifact, Axis, group_name
@@ -44,9 +44,7 @@ class CopyProblem(Problem):
         shape = out.shape if out else source.shape
         if shape != source.shape:
             if pad is None:
-                raise ArgumentError(
-                    f"out has shape {shape} and src has {source.shape}; a larger out needs pad="
-                )
+                raise ArgumentError(f"out has shape {shape} and src has {source.shape}; a larger out needs pad=")
             if len(shape) != len(source.shape) or any(map(int.__lt__, shape, source.shape)):
                 raise ArgumentError(f"out has shape {shape}, which cannot hold src's {source.shape}")
         out = self.set_out(out, shape, dtype)
@@ -74,30 +72,20 @@ class CopyProblem(Problem):
         schedules = [("elements", loose[0], loose[1]), ("rows", loose[0], in_rows)]
         if self.runs:
             x, y, outer = self.runs
-            if (
-                max(size(x), size(y)) <= _LONGEST_RUN
-                and size(outer) * (size(x) + 15) * (size(y) + 15) < 2**39
-            ):
+            if max(size(x), size(y)) <= _LONGEST_RUN and size(outer) * (size(x) + 15) * (size(y) + 15) < 2**39:
                 source_x = size(x) - x[0].extent + x[0].source_extent
                 reads = self.alignment(0, y + outer) * (x[0].source_stride == sizes[0])
                 writes = self.alignment(1, x + outer) * (y[0].target_stride == sizes[1])
                 source = loose[0]._replace(row=reads, multiple=(1, power_of_two_in(source_x)))
                 schedules.append(
-                    (
-                        "transpose",
-                        source,
-                        loose[1]._replace(column=writes, multiple=(power_of_two_in(size(y)), 1)),
-                    )
+                    ("transpose", source, loose[1]._replace(column=writes, multiple=(power_of_two_in(size(y)), 1)))
                 )
-            schedules += [
-                (name, loose[0], loose[1]) for name in ("deinterleave", "interleave") if self.planes(name)
-            ]
+            schedules += [(name, loose[0], loose[1]) for name in ("deinterleave", "interleave") if self.planes(name)]
         self.traits = Traits(dtypes, tuple(schedules))
 
     def __str__(self) -> str:
         out, source = self.views
-        assert out and source
-        return f"copy of {source.dtype} {source.shape} with strides {source.strides} to {out.dtype} with strides {out.strides}"
+        return f"copy of {source} to {out}"
 
     def alignment(self, side: int, axes: Sequence[Axis]) -> int:
         """Of the source (0) or the destination (1), at any index along these axes."""
@@ -129,8 +117,8 @@ class CopyProblem(Problem):
                 return [reason for reason in reasons if reason]
         return [f"the call's strides have nothing for it to {artifact.design.schedule}"]
 
-    def choices(self, artifacts: Sequence[Artifact], device: Device, *, only_best: bool) -> list[Choice]:
-        return [Choice(copy_cost.cost(self, artifact, device), artifact, (), self) for artifact in artifacts]
+    def ranker(self, artifacts: Sequence[Artifact], device: Device, *, batch_invariant: bool) -> Ranker:
+        return CopyRanker(artifacts, device)
 
     def pieces(self, width: int) -> int:
         """Vectors of `width` that a row may touch: they are aligned in the destination, and the row may not be."""
@@ -141,9 +129,7 @@ class CopyProblem(Problem):
         """Positions in each tile, and whether both sides can move whole vectors."""
         channels, positions, outer = self.planes(schedule)  # type: ignore[misc]
         planar = int(schedule == "deinterleave")
-        alignments = [
-            self.alignment(side, [*outer, channels] if side == planar else outer) for side in (0, 1)
-        ]
+        alignments = [self.alignment(side, [*outer, channels] if side == planar else outer) for side in (0, 1)]
         is_aligned = positions.extent % self.vector == 0 and all(
             alignment >= self.vector * each for alignment, each in zip(alignments, self.sizes, strict=True)
         )

@@ -47,9 +47,7 @@ def runs(axes: Sequence[Axis]) -> tuple[list[Axis], list[Axis], list[Axis]] | No
 
     None if both sides move fastest along the same axis, so that there is nothing to transpose.
     """
-    fastest = min(
-        (axis for axis in axes if axis.source_stride), key=lambda axis: axis.source_stride, default=axes[0]
-    )
+    fastest = min((axis for axis in axes if axis.source_stride), key=lambda axis: axis.source_stride, default=axes[0])
     if fastest is axes[0]:
         return None
     x, y, rest = [fastest], [axes[0]], [axis for axis in axes[1:] if axis is not fastest]

@@ -1,9 +1,10 @@
 """Estimates how long a copy takes: the longer of moving its sectors and issuing its instructions."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from cubinet.device import Device
+from cubinet.problems.base import Choice
 from cubinet.problems.copy_axes import size
 from cubinet.schema import Artifact, Axis
 
@@ -30,14 +31,14 @@ def _rounded_up(axes: Sequence[Axis], step: int) -> int:
     return -(-size(axes) // step) * step
 
 
-def cost(problem: "CopyProblem", artifact: Artifact, device: Device) -> float:
+def _cost(problem: "CopyProblem", artifact: Artifact, device: Device) -> float:
     design, axes, (source, target), vector = artifact.design, problem.axes, problem.sizes, problem.vector
     inner, elements = axes[0], size(axes)
     if design.schedule in ("rows", "elements"):
         width = vector if design.schedule == "rows" else 1
         run, pieces = min(inner.extent, design.tile[0]), problem.pieces(width)
         traffic = _traffic(problem, (run, inner.source_stride), (run, inner.target_stride))
-        per_piece = 16 + 10 * len(axes)
+        per_piece = 16.0 + 10 * len(axes)
         if width > 1:
             is_gathered = inner.source_stride != source or problem.alignment(0, axes[1:]) < width * source
             is_ragged = pieces * width != inner.extent
@@ -54,11 +55,9 @@ def cost(problem: "CopyProblem", artifact: Artifact, device: Device) -> float:
         slots, per_block = _rounded_up(x, tile_x) * _rounded_up(y, tile_y) * size(outer), tile_x * tile_y
         is_vector = artifact.operands["out"].layout != "any"
         traffic = _traffic(problem, reads, writes) * (1 if is_vector else 1.2)
-        instructions = (
-            slots * (2 + 50 / vector if is_vector else 8 + 512 / tile_x) + slots // per_block * 256 * 60
-        )
+        instructions = slots * (2 + 50 / vector if is_vector else 8 + 512 / tile_x) + slots // per_block * 256 * 60
     else:
-        channels, positions, outer = problem.planes(design.schedule)  # type: ignore[misc]
+        _, positions, outer = problem.planes(design.schedule)  # type: ignore[misc]
         per_tile, is_aligned = problem.plane_tiling(design.schedule, per_block := design.tile[0])
         run = min(per_tile, positions.extent)
         slots = _rounded_up([positions], per_tile) // per_tile * per_block * size(outer)
@@ -68,3 +67,17 @@ def cost(problem: "CopyProblem", artifact: Artifact, device: Device) -> float:
     issue = instructions / (_INSTRUCTIONS * min(blocks, device.multiprocessors))
     moving = traffic / device.bandwidth
     return _LAUNCH + max(moving, issue) + 0.1 * min(moving, issue)
+
+
+class CopyRanker(NamedTuple):
+    artifacts: Sequence[Artifact]
+    device: Device
+
+    def choices(self, problem: "CopyProblem") -> list[Choice]:
+        return [Choice(_cost(problem, artifact, self.device), artifact, None, problem) for artifact in self.artifacts]
+
+    def best(self, problem: "CopyProblem") -> Choice | None:
+        return min(self.choices(problem), key=lambda choice: choice.cost, default=None)
+
+    def tuned(self, problem: "CopyProblem", tables: object) -> None:
+        """Copies are not tuned."""

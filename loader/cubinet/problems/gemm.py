@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from cubinet.device import Device
 from cubinet.dtypes import ITEMSIZE, default_accumulator, product_dtype
 from cubinet.errors import ArgumentError
-from cubinet.problems import gemm_cost
-from cubinet.problems.base import Arguments, Choice, Problem
+from cubinet.problems.base import Arguments, Choice, Problem, Ranker, Repack
+from cubinet.problems.gemm_ranker import GemmRanker
 from cubinet.problems.view import MAX_ALIGNMENT, Access, View
 from cubinet.schema import Artifact, Operand, group_name, partial_counts
 
@@ -25,10 +25,20 @@ LINEAR_EPILOGUES = {
 
 
 class Bound(NamedTuple):
-    """An epilogue's tensor: its position among the call's, and its (batch, M, N) strides."""
+    """A tensor that goes by its address: its position among the call's, and its strides."""
 
     position: int
     strides: tuple[int, ...]
+
+
+class Mode(NamedTuple):
+    """What a GEMM asks for besides its tensors."""
+
+    epilogues: tuple[str, ...]  # any of these will do, the closest first
+    accumulator: str | None = None  # None is the accurate one
+    precision: str = "full"  # the lowest allowed
+    block_scaled: bool = False
+    grouped: bool = False
 
 
 class Traits(NamedTuple):
@@ -37,77 +47,84 @@ class Traits(NamedTuple):
     a: Access
     b: Access
     out: Access
-    accumulator: str
-    precision: str  # the lowest allowed
-    epilogues: tuple[str, ...]  # any of these will do, the closest first
+    mode: Mode
 
 
 class GemmProblem(Problem):
-    """`a`, `b` and `out` are (L, M, K), (L, K, N) and (L, M, N); with a gate, `out` has N / 2 columns."""
+    """`a`, `b` and `out` are (L, M, K), (L, K, N) and (L, M, N).
+
+    With a gate, `out` has N / 2 columns. With groups, L is 1 except for `b`, which has a matrix for each.
+    """
 
     op = "gemm"
     traits: Traits
 
     def __init__(self, views: Sequence[View | None], names: Sequence[str]) -> None:
         self.views, self.names = list(views), names
-        self.bound: dict[str, Bound] = {}
+        self.bound: dict[str, Bound] = {}  # the epilogue's tensors
+        self.extras: list[Bound] = []  # offsets and block scales
         self.picked: Mapping[str, str] = {}
 
-    def define(
-        self, a: View, b: View, out: View, epilogues: tuple[str, ...], accumulator: str | None, precision: str
-    ) -> None:
-        self.batches, self.m, self.k = a.shape
-        self.n = b.shape[2]
-        if max(*a.shape, self.n) > MAX_EXTENT or self.batches * (self.m + 7) * (self.n + 7) > MAX_RESULT:
-            raise ArgumentError(
-                f"{self} is too large: the limits are {MAX_EXTENT} an extent and {MAX_RESULT} results"
-            )
-        self.is_empty = 0 in out.shape
-        if self.k == 0:
-            # One column of zeros gives the same sums, and then the epilogue runs as always.
-            zeros = View((max(self.m, self.n),), (1,), a.dtype)
-            self.repacked = {**self.repacked, 1: zeros, 2: zeros._replace(dtype=b.dtype)}
-            self.k, a, b = (
-                1,
-                View((self.batches, self.m, 1), (0, 0, 0), a.dtype),
-                View((self.batches, 1, self.n), (0, 0, 0), b.dtype),
-            )
-            inputs = [
-                Access(
-                    view.dtype, MAX_ALIGNMENT, MAX_ALIGNMENT, MAX_ALIGNMENT, (MAX_ALIGNMENT, MAX_ALIGNMENT)
-                )
-                for view in (a, b)
-            ]
-        else:
-            inputs = [Access.of(a), Access.of(b)]
-        self.a, self.b, self.out = a, b, out
+    def define(self, a: View, b: View, out: View, mode: Mode) -> None:
+        (self.batches, self.m, self.k), self.n = a.shape, b.shape[2]
+        self.a, self.b, self.out, self.is_empty = a, b, out, 0 in out.shape
+        if max(*a.shape, *b.shape) > MAX_EXTENT or self.batches * (self.m + 7) * (self.n + 7) > MAX_RESULT:
+            limits = f"{MAX_EXTENT} for an extent and {MAX_RESULT} results"
+            raise ArgumentError(f"the {self} is too large: the limits are {limits}")
         self.group = group_name("gemm", a.dtype, out.dtype)
-        accumulator = accumulator or default_accumulator(a.dtype)
-        self.traits = Traits(inputs[0], inputs[1], Access.of(out), accumulator, precision, epilogues)
+        inputs = self._replace_with_zeros() if self.k == 0 else (Access.of(a), Access.of(b))
+        self.traits = Traits(inputs[0], inputs[1], Access.of(out), mode)
+
+    def _replace_with_zeros(self) -> list[Access]:
+        """With K = 0, one line of zeros, repeated, gives the same sums, and the epilogue runs as always."""
+        self.k = MAX_ALIGNMENT
+        self.a = View((self.batches, self.m, self.k), (0, 0, 0), self.a.dtype)
+        self.b = View((self.b.shape[0], self.k, self.n), (0, 0, 0), self.b.dtype)
+        scales = [i for i, bound in enumerate(self.extras) if len(bound.strides) == 3]
+        for i in scales:
+            self.extras[i] = self.extras[i]._replace(strides=(0, 0, 0))
+        zeros = Repack((max(self.m, self.n, self.k),), None, (1,))
+        self.repacked = self.repacked | dict.fromkeys([1, 2, *(self.extras[i].position for i in scales)], zeros)
+        return [Access.of(view)._replace(row=MAX_ALIGNMENT, column=MAX_ALIGNMENT) for view in (self.a, self.b)]
 
     def __str__(self) -> str:
         batch = f"{self.batches} × " if self.batches != 1 else ""
-        return f"gemm of {batch}M={self.m} N={self.n} K={self.k} in {self.views[1].dtype}"  # type: ignore[union-attr]
+        return f"gemm of {batch}M={self.m} N={self.n} K={self.k} in {self.a.dtype}"
 
     def refusals(self, artifact: Artifact) -> list[str]:
-        traits, operands = self.traits, artifact.operands
-        reasons = [getattr(traits, name).refusal(name, operands[name]) for name in ("a", "b", "out")]
-        if artifact.accumulator not in (traits.accumulator, default_accumulator(traits.a.dtype)):
-            reasons.append(
-                f"it accumulates in {artifact.accumulator}, and the call asks for {traits.accumulator}"
-            )
-        if artifact.precision not in ("full", traits.precision):
+        mode, accurate = self.traits.mode, default_accumulator(self.a.dtype)
+        reasons = [getattr(self.traits, name).refusal(name, artifact.operands[name]) for name in ("a", "b", "out")]
+        if artifact.accumulator not in (mode.accumulator, accurate):
+            reasons.append(f"it accumulates in {artifact.accumulator}, and the call needs {accurate}")
+        if artifact.precision not in ("full", mode.precision):
             reasons.append(f"it has the lower precision {artifact.precision!r}, which the call did not allow")
-        if (name := artifact.epilogue.name if artifact.epilogue else "none") not in traits.epilogues:
-            reasons.append(f"its epilogue is {name!r}, and the call needs {traits.epilogues[0]!r}")
+        if (name := artifact.epilogue.name if artifact.epilogue else "none") not in mode.epilogues:
+            reasons.append(f"its epilogue is {name!r}, and the call needs {mode.epilogues[0]!r}")
+        if artifact.block_scaled != mode.block_scaled:
+            reasons.append("it needs block scales" if artifact.block_scaled else "it takes no block scales")
+        if artifact.grouped != mode.grouped:
+            reasons.append("it needs groups" if artifact.grouped else "it takes no groups")
         return [reason for reason in reasons if reason]
 
-    def choices(self, artifacts: Sequence[Artifact], device: Device, *, only_best: bool) -> list[Choice]:
-        return gemm_cost.choices(self, artifacts, device, only_best=only_best)
+    def ranker(self, artifacts: Sequence[Artifact], device: Device, *, batch_invariant: bool) -> Ranker:
+        return GemmRanker(artifacts, device, self.traits.mode, batch_invariant=batch_invariant)
+
+    @property
+    def tuning_key(self) -> str:
+        """All that its speed depends on, but M."""
+        a, b, out, mode = self.traits
+        count = f"{self.b.shape[0]}x" if self.b.shape[0] != 1 else ""
+        layouts = "rc"[not a.row] + "rc"[b.column > 0] + "rc"[not out.row]
+        flags = mode.accumulator, mode.precision != "full" and mode.precision, mode.block_scaled and "block"
+        rest = " ".join([flag for flag in (mode.epilogues[0], *flags, mode.grouped and "grouped") if flag])
+        return f"{count}{self.n}x{self.k} {a.dtype} {out.dtype} {layouts} {rest}"
 
     def arguments(self, choice: Choice) -> Arguments:
         artifact, integers, workspace = choice.artifact, list(choice.schedule), 0
         addresses: list[int | None] = [0, 1, 2]
+        for extra in self.extras:
+            addresses.append(extra.position)
+            integers += extra.strides
         if graph := artifact.epilogue:
             for port in graph.tensors:
                 position, strides = self.bound.get(port.name, (None, (0, 0, 0)))
@@ -116,76 +133,49 @@ class GemmProblem(Problem):
                 if port.reduce:
                     kept, parts = partial_counts(port, artifact.design, *self.out.shape[1:])
                     workspace += 4 * self.batches * kept * parts
-            integers += [
-                port.options.index(self.picked.get(port.name, port.options[0])) for port in graph.choices
-            ]
+            integers += [port.options.index(self.picked.get(port.name, port.options[0])) for port in graph.choices]
         tensors = [_as_declared(getattr(self, name), artifact.operands[name]) for name in ("a", "b", "out")]
         return Arguments(tensors, integers, addresses, workspace)
 
     def alternative(self) -> tuple[Problem, float] | None:
-        """Tensor cores are fed fastest from aligned lines, so a copy can pay for itself many times."""
-        awkward = [
-            i for i in (1, 2) if max(self.traits[i - 1].row, self.traits[i - 1].column) < MAX_ALIGNMENT
-        ]
-        if not awkward or self.repacked:
+        """Tensor cores are fed fastest from aligned lines along K, so a copy can pay for itself many times."""
+        is_awkward = self.traits.a.row < MAX_ALIGNMENT, self.traits.b.column < MAX_ALIGNMENT
+        if not any(is_awkward) or self.repacked:
             return None
-        other, matrices, moved = copy.copy(self), {1: self.a, 2: self.b}, 0
+        other, matrices, moved = copy.copy(self), [self.a, self.b], 0
         other.repacked = {}
-        for i in awkward:
-            other.repacked[i], matrices[i] = self._repack(i, matrices[i])
-            moved += 2 * other.repacked[i].span
-        other.define(
-            matrices[1],
-            matrices[2],
-            self.out,
-            self.traits.epilogues,
-            self.traits.accumulator,
-            self.traits.precision,
-        )
+        for side, (shape, strides, dtype, _) in enumerate(matrices):
+            if is_awkward[side]:
+                step, rows = MAX_ALIGNMENT // ITEMSIZE[dtype], shape[1 + side]
+                line, batches = -(-self.k // step) * step, shape[0] if strides[0] else 1
+                packed = (rows * line if strides[0] else 0, *((1, line) if side else (line, 1)))
+                other.repacked[1 + side] = Repack((batches, *shape[1:]), strides, packed)
+                matrices[side] = View.of(shape, packed, dtype)
+                moved += 2 * batches * rows * line * ITEMSIZE[dtype]
+        other.define(matrices[0], matrices[1], self.out, self.traits.mode)
         return other, moved
 
-    def _repack(self, position: int, matrices: View) -> tuple[View, View]:
-        """A padded copy of an input with K contiguous: as the caller shapes it, and as matrices."""
-        given, step = self.views[position], MAX_ALIGNMENT // ITEMSIZE[matrices.dtype]
-        assert given is not None
-        line, rows = -(-self.k // step) * step, self.m if position == 1 else self.n
-        batch = rows * line if len(given.shape) > 2 else 0
-        if position == 1 or self.names[2] == "weight":
-            packed = View.dense(given.shape, given.dtype, step)
-        else:
-            packed = View.of(given.shape, (batch, 1, line)[-len(given.shape) :], given.dtype)
-        strides = (
-            batch * (given.shape[0] > 1 or (position == 1 and len(given.shape) > 3)),
-            *((line, 1) if position == 1 else (1, line)),
-        )
-        return packed, View.of(matrices.shape, strides, given.dtype)
-
     def manifest_entry(self) -> dict[str, Any]:
-        traits = self.traits
-        entry: dict[str, Any] = {"dtype": traits.a.dtype}
-        alignments = {}
-        for name, usual in (("a", "row"), ("b", "column"), ("out", "row")):
-            access = getattr(traits, name)
-            layout = max((usual, "row", "column"), key=lambda layout: getattr(access, layout))
-            entry[f"{name}_layout"], alignments[name] = layout, getattr(access, layout) or access.any
-        optional = {
-            "b_dtype": (traits.b.dtype, traits.a.dtype),
-            "out_dtype": (traits.out.dtype, product_dtype(traits.a.dtype)),
-            "accumulator": (traits.accumulator, default_accumulator(traits.a.dtype)),
-            "epilogue": (traits.epilogues[0], "none"),
+        a, b, out, mode = self.traits
+        entry: dict[str, Any] = {"dtype": a.dtype}
+        alignments = []
+        for name, access, usual in (("a", a, "row"), ("b", b, "column"), ("out", out, "row")):
+            layout = entry[f"{name}_layout"] = max((usual, "row", "column", "any"), key=access._asdict().__getitem__)
+            alignments.append(getattr(access, layout))
+        line = out.multiple[entry["out_layout"] != "column"] * ITEMSIZE[out.dtype]
+        scaling = "block" if mode.block_scaled else "row" if mode.epilogues == ("scaled",) else "none"
+        keys = {
+            "b_dtype": (b.dtype, a.dtype),
+            "out_dtype": (out.dtype, product_dtype(a.dtype)),
+            "accumulator": (mode.accumulator, None),
+            "precision": (mode.precision, "full"),
+            "alignment": (min(alignments[:2]), MAX_ALIGNMENT),
+            "out_alignment": (min(alignments[2], line, MAX_ALIGNMENT), MAX_ALIGNMENT),
+            "epilogue": (mode.epilogues[0] if scaling == "none" else "none", "none"),
+            "scaling": (scaling, "none"),
+            "grouped": (mode.grouped, False),
         }
-        entry |= {key: value for key, (value, default) in optional.items() if value != default}
-        if min(alignments["a"], alignments["b"]) < MAX_ALIGNMENT:
-            entry["alignment"] = ITEMSIZE[traits.a.dtype]
-        elif (
-            min(
-                alignments["out"],
-                traits.out.multiple[entry["out_layout"] == "row"] * ITEMSIZE[traits.out.dtype],
-            )
-            < MAX_ALIGNMENT
-        ):
-            entry["out_alignment"] = ITEMSIZE[traits.out.dtype]
-        return entry
+        return entry | {key: value for key, (value, default) in keys.items() if value != default}
 
 
 def _as_declared(matrices: View, operand: Operand) -> View:

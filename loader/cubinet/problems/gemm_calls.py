@@ -7,28 +7,23 @@ from typing import Any
 
 from cubinet.dtypes import FLOAT8, FLOATS, INT8, dtype_name, product_dtype
 from cubinet.errors import ArgumentError, NoKernelError
-from cubinet.problems.base import check_writable
-from cubinet.problems.gemm import LINEAR_EPILOGUES, Bound, GemmProblem
+from cubinet.problems.base import Repack, check_writable
+from cubinet.problems.gemm import LINEAR_EPILOGUES, Bound, GemmProblem, Mode
 from cubinet.problems.view import View
 from cubinet.schema import Graph, Port, port_dtype
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 GATES = ("silu", "gelu_tanh")
-_VARYING_AXES = {
-    "full": (True, True),
-    "row": (False, True),
-    "column": (True, False),
-    "device_scalar": (False, False),
-}
+_VARYING_AXES = {"full": (True, True), "row": (False, True), "column": (True, False), "device_scalar": (False, False)}
 Epilogues = Mapping[str, Graph]
 
 
 @cache
-def _linear_epilogues(*needed: str) -> tuple[str, ...]:
+def linear_epilogues(*needed: str) -> tuple[str, ...]:
     return tuple(name for name, operands in LINEAR_EPILOGUES.items() if operands.issuperset(needed))
 
 
-def _result_dtype(a: View, b: View, out: View | None, out_dtype: Any, names: Sequence[str]) -> str:
+def result_dtype(a: View, b: View, out: View | None, out_dtype: Any, names: Sequence[str]) -> str:
     if a.dtype not in (*FLOATS, *INT8, *FLOAT8):
         raise ArgumentError(f"{names[1]} is {a.dtype}; a GEMM takes {', '.join((*FLOATS, *INT8, *FLOAT8))}")
     if a.dtype != b.dtype and not (a.dtype in FLOAT8 and b.dtype in FLOAT8):
@@ -39,7 +34,7 @@ def _result_dtype(a: View, b: View, out: View | None, out_dtype: Any, names: Seq
     return dtype
 
 
-def _matrices(view: View, batches: int) -> View:
+def as_matrices(view: View, batches: int) -> View:
     strides = view.strides if len(view.shape) == 3 else (0, *view.strides)
     return View((batches, *view.shape[-2:]), strides, view.dtype, view.alignment)
 
@@ -62,15 +57,13 @@ def _fold(rows: tuple[int, ...], strides: Sequence[tuple[int, ...]]) -> tuple[in
     if len(rows) == 1:
         return 1, rows[0], [(0, *each) for each in strides]
     for cut in range(max(1, len(rows))):
-        folded = [
-            (_merged(rows[:cut], each[:cut]), _merged(rows[cut:], each[cut:-1]), each[-1]) for each in strides
-        ]
+        folded = [(_merged(rows[:cut], each[:cut]), _merged(rows[cut:], each[cut:-1]), each[-1]) for each in strides]
         if not any(None in each for each in folded):
             return prod(rows[:cut]), prod(rows[cut:]), folded
     return None
 
 
-def _check_dtype(view: View, name: str, wanted: str) -> None:
+def check_dtype(view: View, name: str, wanted: str) -> None:
     if view.dtype != wanted:
         raise ArgumentError(f"{name} is {view.dtype}, and must be {wanted}")
 
@@ -78,10 +71,7 @@ def _check_dtype(view: View, name: str, wanted: str) -> None:
 def _operand_strides(port: Port, view: View, shape: tuple[int, ...]) -> tuple[int, ...]:
     """The (batch, M, N) strides of an epilogue's tensor, for a result of `shape`."""
     axes = _VARYING_AXES[port.kind]
-    wanted = (
-        *shape[:-2],
-        *(extent if varies else 1 for extent, varies in zip(shape[-2:], axes, strict=True)),
-    )
+    wanted = (*shape[:-2], *(extent if varies else 1 for extent, varies in zip(shape[-2:], axes, strict=True)))
     strides = view.broadcast(wanted, port.name)
     if port.source is not None:
         given = (1,) * (len(wanted) - len(view.shape)) + view.shape
@@ -98,7 +88,7 @@ def _bind(problem: GemmProblem, graph: Graph, operands: Mapping[str, Any], a: Vi
         raise ArgumentError(
             f"the epilogue {graph.name} has no operand {unknown[0]!r}; it has {', '.join(ports) or 'none'}"
         )
-    picked, written, may_be_out, zeroed = {}, [0], [], []
+    picked, written, may_be_out, zeroed = {}, [0], list[int](), []
     for name, port in ports.items():
         given = operands.get(name)
         if name not in operands:
@@ -114,7 +104,7 @@ def _bind(problem: GemmProblem, graph: Graph, operands: Mapping[str, Any], a: Vi
         elif not isinstance(given, int) or (view := problem.views[given]) is None:
             raise ArgumentError(f"{name} must be a tensor")
         else:
-            _check_dtype(view, name, port_dtype(port, a.dtype, out.dtype))
+            check_dtype(view, name, port_dtype(port, a.dtype, out.dtype))
             problem.bound[name] = Bound(given, _operand_strides(port, view, out.shape))
             (may_be_out if port.source is None else written).append(given)
             if port.reduce and 0 in out.shape and 0 not in view.shape:
@@ -127,9 +117,7 @@ def _bind(problem: GemmProblem, graph: Graph, operands: Mapping[str, Any], a: Vi
 def gemm(views: Sequence[Any], options: tuple[Any, ...], epilogues: Epilogues) -> GemmProblem:
     (out, a, b, *_), (out_dtype, accumulator, tf32, epilogue, *pairs) = views, options
     operands = dict(pairs)
-    problem = GemmProblem(
-        views, ["out", "a", "b", *(name for name, given in pairs if isinstance(given, int))]
-    )
+    problem = GemmProblem(views, ["out", "a", "b", *(name for name, given in pairs if isinstance(given, int))])
     for name, view in (("a", a), ("b", b)):
         if view is None or len(view.shape) not in (2, 3):
             raise ArgumentError(f"{name} must be a tensor of 2 or 3 dimensions, not {view and view.shape}")
@@ -157,25 +145,21 @@ def gemm(views: Sequence[Any], options: tuple[Any, ...], epilogues: Epilogues) -
     batches, m, n = min(batch - {1}, default=1), a.shape[-2], b.shape[-1]
     if graph and graph.gated:
         n = _half(n, "b's columns")
-    dtype = _result_dtype(a, b, out, out_dtype, problem.names)
+    dtype = result_dtype(a, b, out, out_dtype, problem.names)
     out = problem.set_out(out, (batches, m, n) if batch else (m, n), dtype)
     if graph:
         _bind(problem, graph, operands, a, out)
-    names = (
-        _linear_epilogues(*sorted(operands)) if not graph or epilogue in LINEAR_EPILOGUES else (graph.name,)
-    )
-    a, b, out = (_matrices(view, batches) for view in (a, b, out))
+    names = linear_epilogues(*sorted(operands)) if not graph or epilogue in LINEAR_EPILOGUES else (graph.name,)
+    a, b, out = (as_matrices(view, batches) for view in (a, b, out))
     if batches > 1 and b.strides[0] == 0 and not (graph and graph.reductions):
         a, b, out = _stack_batches(problem, a, b, out)
-    problem.define(a, b, out, names, accumulator, "tf32" if tf32 else "full")
+    problem.define(a, b, out, Mode(names, accumulator, "tf32" if tf32 and a.dtype == "float32" else "full"))
     return problem
 
 
 def _stack_batches(problem: GemmProblem, a: View, b: View, out: View) -> tuple[View, View, View]:
     """Batches that share B fill tiles better as one tall product."""
-    folded = _fold(
-        a.shape[:2], [a.strides, out.strides, *(bound.strides for bound in problem.bound.values())]
-    )
+    folded = _fold(a.shape[:2], [a.strides, out.strides, *(bound.strides for bound in problem.bound.values())])
     assert folded is not None
     batches, m, (a_strides, out_strides, *others) = folded
     if batches > 1 or m == 1 or (a.shape[1] == 1 and 1 not in (a_strides[2], out_strides[2])):
@@ -200,29 +184,24 @@ def _layer(views: Sequence[Any], out_dtype: Any, epilogues: tuple[str, ...], *, 
     out, x, weight, bias, residual = views
     problem = GemmProblem(views, ("out", "x", "weight", "bias", "residual"))
     if x is None or weight is None or len(weight.shape) != 2 or x.shape[-1:] != weight.shape[1:]:
-        raise ArgumentError(
-            f"x must be (..., K) and weight (N, K), not {x and x.shape} and {weight and weight.shape}"
-        )
+        raise ArgumentError(f"x must be (..., K) and weight (N, K), not {x and x.shape} and {weight and weight.shape}")
     rows, (n, k) = x.shape[:-1], weight.shape
     width = _half(n, "weight's rows") if gated else n
-    out = problem.set_out(out, (*rows, width), _result_dtype(x, weight, out, out_dtype, problem.names))
+    out = problem.set_out(out, (*rows, width), result_dtype(x, weight, out, out_dtype, problem.names))
     strides = {0: out.strides, 1: x.strides}
     if bias is not None:
-        _check_dtype(bias, "bias", x.dtype)
+        check_dtype(bias, "bias", x.dtype)
         problem.bound["bias"] = Bound(3, (0, 0, *bias.broadcast((n,), "bias")))
     if residual is not None:
-        _check_dtype(residual, "residual", out.dtype)
+        check_dtype(residual, "residual", out.dtype)
         strides[4], problem.may_be_out = residual.broadcast(out.shape, "residual"), (4,)
 
     if (folded := _fold(rows, list(strides.values()))) is None:
         # The leading axes do not make two runs, so the inputs are made dense first.
-        problem.repacked = {1: View.dense(x.shape, x.dtype)}
-        if residual is not None:
-            problem.repacked[4] = View.dense(out.shape, out.dtype)
-        x = problem.repacked[1]
-        if (
-            folded := _fold(rows, [out.strides, *(view.strides for view in problem.repacked.values())])
-        ) is None:
+        shapes = {1: x.shape, 4: out.shape}
+        problem.repacked = {i: Repack(shapes[i], own, View.dense_strides(shapes[i])) for i, own in strides.items() if i}
+        x, dense = (x._replace(alignment=16), [View.dense(shapes[i], x.dtype).strides for i in problem.repacked])
+        if (folded := _fold(rows, [out.strides, *dense])) is None:
             raise ArgumentError(
                 f"out's leading axes must make at most two evenly strided runs; its strides are {out.strides}"
             )
@@ -231,9 +210,7 @@ def _layer(views: Sequence[Any], out_dtype: Any, epilogues: tuple[str, ...], *, 
         problem.bound["residual"] = Bound(4, others[0])
     a = View((batches, m, k), x_strides, x.dtype, x.alignment)
     b = View((batches, k, n), (0, weight.strides[1], weight.strides[0]), weight.dtype, weight.alignment)
-    problem.define(
-        a, b, View((batches, m, width), out_strides, out.dtype, out.alignment), epilogues, None, "full"
-    )
+    problem.define(a, b, View((batches, m, width), out_strides, out.dtype, out.alignment), Mode(epilogues))
     return problem
 
 
@@ -242,9 +219,7 @@ def linear(views: Sequence[Any], options: tuple[Any, ...], _: Epilogues) -> Gemm
     if activation is not None and activation not in ACTIVATIONS:
         raise ArgumentError(f"activation must be None or one of {', '.join(ACTIVATIONS)}, not {activation!r}")
     given = (("activation", activation), ("bias", views[3]), ("residual", views[4]))
-    problem = _layer(
-        views, out_dtype, _linear_epilogues(*[name for name, value in given if value]), gated=False
-    )
+    problem = _layer(views, out_dtype, linear_epilogues(*[name for name, value in given if value]), gated=False)
     problem.picked = {"activation": activation or "none"}
     return problem
 

@@ -12,9 +12,7 @@ _STEPS = 20_000
 def _terms(view: View) -> list[tuple[int, int]]:
     """(stride in bytes, largest index) of each axis that moves."""
     size = ITEMSIZE[view.dtype]
-    return [
-        (stride * size, extent - 1) for extent, stride in zip(view.shape, view.strides, strict=True) if stride
-    ]
+    return [(stride * size, extent - 1) for extent, stride in zip(view.shape, view.strides, strict=True) if stride]
 
 
 def _reaches(terms: list[tuple[int, int]], low: int, high: int) -> bool:
@@ -56,9 +54,7 @@ def overlaps(first: View, second: View, distance: int) -> bool:
 def overlaps_itself(view: View) -> bool:
     if 0 in view.shape:
         return False
-    axes = sorted(
-        [(stride, extent - 1) for extent, stride in zip(view.shape, view.strides, strict=True) if extent > 1]
-    )
+    axes = sorted([(stride, extent - 1) for extent, stride in zip(view.shape, view.strides, strict=True) if extent > 1])
     reach = 0
     for i, (stride, largest) in enumerate(axes):
         if stride <= reach:

@@ -30,13 +30,19 @@ class View(NamedTuple):
         return View(tuple(shape), used, dtype, power_of_two_in(address))
 
     @staticmethod
-    def dense(shape: Sequence[int], dtype: str, row_multiple: int = 1) -> "View":
-        """Row-major, with rows padded to a multiple of `row_multiple` elements."""
+    def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
         strides, stride = [], 1
         for extent in reversed(shape):
             strides.append(stride)
-            stride = -(-stride * max(extent, 1) // row_multiple) * row_multiple
-        return View.of(shape, strides[::-1], dtype)
+            stride *= extent or 1
+        return tuple(strides[::-1])
+
+    @staticmethod
+    def dense(shape: Sequence[int], dtype: str) -> "View":
+        return View.of(shape, View.dense_strides(shape), dtype)
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {self.shape} with strides {self.strides}"
 
     @property
     def span(self) -> int:
@@ -51,9 +57,7 @@ class View(NamedTuple):
     def broadcast(self, shape: tuple[int, ...], name: str) -> tuple[int, ...]:
         """Its strides when stretched to `shape` by NumPy's rules."""
         extra = len(shape) - len(self.shape)
-        if extra < 0 or any(
-            own not in (1, wanted) for own, wanted in zip(self.shape, shape[extra:], strict=True)
-        ):
+        if extra < 0 or any(own not in (1, wanted) for own, wanted in zip(self.shape, shape[extra:], strict=True)):
             raise ArgumentError(f"{name} has shape {self.shape}, which does not broadcast to {shape}")
         return (0,) * extra + self.strides
 

@@ -67,9 +67,7 @@ def _advance(axis: Axis, positions: Sequence[Any], offsets: cute.Tensor, present
 
 
 @cute.jit
-def _walk(
-    axes: Axes, depth: cutlass.Constexpr[int], indices: Any, offsets: cute.Tensor, present: cute.Tensor
-) -> None:
+def _walk(axes: Axes, depth: cutlass.Constexpr[int], indices: Any, offsets: cute.Tensor, present: cute.Tensor) -> None:
     axis = axes.axes[depth]
     if cutlass.const_expr(depth + 1 == len(axes.axes)) or axes.rank <= depth + 1:
         _advance(axis, indices, offsets, present)

@@ -39,9 +39,7 @@ class Copy:
         return [device, (Int64(0),) * (1 + self.integers), make_fake_stream(), Int64(0), Int64(0)]
 
     @cute.jit
-    def __call__(
-        self, device: cute.Tensor, integers: Sequence[Int64], stream: Any, out: Int64, src: Int64
-    ) -> None:
+    def __call__(self, device: cute.Tensor, integers: Sequence[Int64], stream: Any, out: Int64, src: Int64) -> None:
         """See "The entry" in docs/bundle.md."""
         pad = integers[0]
         blocks, arguments = self.arguments(list(integers[1:]))

@@ -55,13 +55,7 @@ class ChannelCopy(Copy):
         channels, stride, positions, per_tile, is_aligned = (integers.pop(0) for _ in range(5))
         outer, tiles = Axes.decode(integers, MAX_RANK - 2), (positions + per_tile - 1) // per_tile
         planes = Planes(
-            Divisor.of(channels),
-            stride,
-            positions,
-            Int32(per_tile),
-            Int32(is_aligned),
-            Divisor.of(tiles),
-            outer,
+            Divisor.of(channels), stride, positions, Int32(per_tile), Int32(is_aligned), Divisor.of(tiles), outer
         )
         return tiles * outer.size, (planes,)
 
@@ -90,26 +84,18 @@ class ChannelCopy(Copy):
             block, channel = planes.channels.divmod(index >> shift)
             position = ((block << shift) + (index & ((1 << shift) - 1))) * width
             start = Int64(channel) * planes.stride + (first + Int64(position)) * own_size
-            return Item(
-                address + start, (position * channels + channel) * size, channels * size, position < count
-            )
+            return Item(address + start, (position * channels + channel) * size, channels * size, position < count)
 
         source, target = (planar, interleaved) if self.interleaves else (interleaved, planar)
         self._sweep(
             width,
-            lambda indices: self._read(
-                [source(ends.source, self.source_size, i) for i in indices], width, shared
-            ),
+            lambda indices: self._read([source(ends.source, self.source_size, i) for i in indices], width, shared),
         )
         cute.arch.sync_threads()
-        self._sweep(
-            width, lambda indices: self._write([target(ends.target, size, i) for i in indices], width, shared)
-        )
+        self._sweep(width, lambda indices: self._write([target(ends.target, size, i) for i in indices], width, shared))
 
     @cute.jit
-    def _sweep(
-        self, width: cutlass.Constexpr[int], move: cutlass.Constexpr[Callable[[list[Int32]], None]]
-    ) -> None:
+    def _sweep(self, width: cutlass.Constexpr[int], move: cutlass.Constexpr[Callable[[list[Int32]], None]]) -> None:
         items = self.capacity // width
         step = min(items, self.threads * _BATCH)
         for start in cutlass.range(0, items, step, unroll=1):
@@ -125,10 +111,7 @@ class ChannelCopy(Copy):
                 continue
             for i in range(width):
                 ptx.store(
-                    shared + _swizzled(item.offset + item.step * i),
-                    element(words, i, size),
-                    size,
-                    when=item.exists,
+                    shared + _swizzled(item.offset + item.step * i), element(words, i, size), size, when=item.exists
                 )
 
     def _write(self, items: list[Item], width: int, shared: Int32) -> None:

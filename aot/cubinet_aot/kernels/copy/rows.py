@@ -65,10 +65,7 @@ class RowCopy(Copy):
         whole = [piece.source_end == width for piece in pieces]
         if width > 1:
             whole = [
-                full
-                & (piece.start == 0)
-                & (stride == self.source_size)
-                & (Int32(piece.source) & (size - 1) == 0)
+                full & (piece.start == 0) & (stride == self.source_size) & (Int32(piece.source) & (size - 1) == 0)
                 for full, piece in zip(whole, pieces, strict=True)
             ]
         loaded = [ptx.load(piece.source, size, when=ok) for piece, ok in zip(pieces, whole, strict=True)]
@@ -82,9 +79,7 @@ class RowCopy(Copy):
     def _pieces(self, indices: list[Any], ends: Ends, rows: Rows) -> list[Piece]:
         inner, width, pieces = rows.inner, self.width, []
         parts = [split(index, rows.pieces, rows.divisor) for index in indices]
-        for index, (_, piece), row in zip(
-            indices, parts, locate(rows.outer, [part[0] for part in parts]), strict=True
-        ):
+        for index, (_, piece), row in zip(indices, parts, locate(rows.outer, [part[0] for part in parts]), strict=True):
             source, target, exists = (
                 ends.source + row.source,
                 ends.target + row.target,
@@ -98,17 +93,10 @@ class RowCopy(Copy):
                     (Int32(target) & (width * self.target_size - 1)) // self.target_size
                 )
                 start = Int32(cutlass.max(-first, 0))
-                end, source_end = (
-                    Int32(cutlass.max(cutlass.min(length - first, width), 0)) for length in inner[:2]
-                )
-            end, source_end = (
-                ptx.select(exists, end, 0),
-                ptx.select(exists & (row.present != 0), source_end, 0),
-            )
+                end, source_end = (Int32(cutlass.max(cutlass.min(length - first, width), 0)) for length in inner[:2])
+            end, source_end = (ptx.select(exists, end, 0), ptx.select(exists & (row.present != 0), source_end, 0))
             stride = inner.target_stride if width == 1 else self.target_size
-            pieces.append(
-                Piece(source + first * inner.source_stride, target + first * stride, start, end, source_end)
-            )
+            pieces.append(Piece(source + first * inner.source_stride, target + first * stride, start, end, source_end))
         return pieces
 
     @cute.jit
@@ -117,9 +105,7 @@ class RowCopy(Copy):
         if is_loaded:
             ptx.store(piece.target, self.converted(words, width), width * size)
         elif (piece.start == 0) & (piece.source_end == width):
-            gathered = [
-                word for i in range(width) for word in ptx.load(piece.source + stride * i, self.source_size)
-            ]
+            gathered = [word for i in range(width) for word in ptx.load(piece.source + stride * i, self.source_size)]
             ptx.store(piece.target, self.converted(join(gathered, self.source_size), width), width * size)
         elif piece.end > piece.start:
             self._finish_ragged(piece, stride, ends)
@@ -128,19 +114,10 @@ class RowCopy(Copy):
         """At the ends of a row, and where there is padding."""
         width, size = self.width, self.target_size
         present = [(piece.start <= i) & (piece.source_end > i) for i in range(width)]
-        loaded = [
-            ptx.load(piece.source + stride * i, self.source_size, when=present[i]) for i in range(width)
-        ]
-        elements = [
-            self.padded(self.converted(words, 1), ok, ends) for words, ok in zip(loaded, present, strict=True)
-        ]
+        loaded = [ptx.load(piece.source + stride * i, self.source_size, when=present[i]) for i in range(width)]
+        elements = [self.padded(self.converted(words, 1), ok, ends) for words, ok in zip(loaded, present, strict=True)]
         is_whole = (piece.start == 0) & (piece.end == width)
-        ptx.store(
-            piece.target,
-            join([word for words in elements for word in words], size),
-            width * size,
-            when=is_whole,
-        )
+        ptx.store(piece.target, join([word for words in elements for word in words], size), width * size, when=is_whole)
         start = ptx.select(is_whole, width, piece.start)
         for i, words in enumerate(elements):
             ptx.store(piece.target, words, size, i * size, when=(start <= i) & (piece.end > i))

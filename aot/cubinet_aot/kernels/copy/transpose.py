@@ -41,10 +41,7 @@ class TransposeCopy(Copy):
 
     def arguments(self, integers: list[Int64]) -> tuple[Int64, tuple[Any, ...]]:
         x, y, outer = (Axes.decode(integers, most) for most in (RUN_RANK, RUN_RANK, MAX_RANK - 2))
-        x_tiles, y_tiles = (
-            (x.size + self.tile_x - 1) // self.tile_x,
-            (y.size + self.tile_y - 1) // self.tile_y,
-        )
+        x_tiles, y_tiles = ((x.size + self.tile_x - 1) // self.tile_x, (y.size + self.tile_y - 1) // self.tile_y)
         return x_tiles * y_tiles * outer.size, (Tiles(x, y, outer, Divisor.of(x_tiles), Divisor.of(y_tiles)),)
 
     @cute.kernel
@@ -62,19 +59,13 @@ class TransposeCopy(Copy):
     def _offset(self, x: Any, y_group: Any) -> Int32:
         """Of an element in the first row of a group. Groups are swizzled apart, and single rows padded."""
         byte = x * self.target_size
-        return y_group * (self.y_width * self.pitch) + (
-            byte ^ ((y_group & 7) << 4) if self.is_vector else byte
-        )
+        return y_group * (self.y_width * self.pitch) + (byte ^ ((y_group & 7) << 4) if self.is_vector else byte)
 
-    def _read(
-        self, ends: Ends, present: Int32, corner: tuple[Int32, Int32], tiles: Tiles, shared: Int32
-    ) -> None:
+    def _read(self, ends: Ends, present: Int32, corner: tuple[Int32, Int32], tiles: Tiles, shared: Int32) -> None:
         thread, width, first = cute.arch.thread_idx()[0], self.x_width, tiles.x.axes[0]
         lanes = min(32, self.tile_x // width)
         xs = [(thread & (lanes - 1)) * width + x for x in range(0, self.tile_x, lanes * width)]
-        ys = [
-            Int32(cutlass.Uint32(thread) // lanes) + y for y in range(0, self.tile_y, self.threads // lanes)
-        ]
+        ys = [Int32(cutlass.Uint32(thread) // lanes) + y for y in range(0, self.tile_y, self.threads // lanes)]
         stride = self.source_size if self.is_vector else first.source_stride
         # Only a run of a single axis can be padded.
         x_end = Int32(tiles.x.size - first.extent + first.source_extent) * present - corner[0]
@@ -85,27 +76,18 @@ class TransposeCopy(Copy):
             for y, row in zip(rows, locate(tiles.y, [corner[1] + y for y in rows]), strict=True):
                 for x, address, inside in columns:
                     ok = inside & (row.present != 0)
-                    loads.append(
-                        (x, y, ok, ptx.load(address + row.source, width * self.source_size, when=ok))
-                    )
+                    loads.append((x, y, ok, ptx.load(address + row.source, width * self.source_size, when=ok)))
             for x, y, ok, words in loads:
-                offset = (
-                    self._offset(x, y >> (self.y_width.bit_length() - 1))
-                    + (y & (self.y_width - 1)) * self.pitch
-                )
+                offset = self._offset(x, y >> (self.y_width.bit_length() - 1)) + (y & (self.y_width - 1)) * self.pitch
                 ptx.store(
-                    shared + offset,
-                    self.padded(self.converted(words, width), ok, ends),
-                    width * self.target_size,
+                    shared + offset, self.padded(self.converted(words, width), ok, ends), width * self.target_size
                 )
 
     def _write(self, target: Int64, corner: tuple[Int32, Int32], tiles: Tiles, shared: Int32) -> None:
         thread, width, size = cute.arch.thread_idx()[0], self.y_width, self.target_size
         lanes = min(8 if self.is_vector else 32, self.tile_y // width)
         groups = [(thread & (lanes - 1)) + group for group in range(0, self.tile_y // width, lanes)]
-        xs = [
-            Int32(cutlass.Uint32(thread) // lanes) + x for x in range(0, self.tile_x, self.threads // lanes)
-        ]
+        xs = [Int32(cutlass.Uint32(thread) // lanes) + x for x in range(0, self.tile_x, self.threads // lanes)]
         stride = size if self.is_vector else tiles.y.axes[0].target_stride
         x_end, y_end = Int32(tiles.x.size) - corner[0], Int32(tiles.y.size) - corner[1]
         for start in range(0, len(xs), 8):
@@ -113,8 +95,6 @@ class TransposeCopy(Copy):
             for x, column in zip(columns, locate(tiles.x, [corner[0] + x for x in columns]), strict=True):
                 for group in groups:
                     first = shared + self._offset(x, group)
-                    words = join(
-                        [word for i in range(width) for word in ptx.load(first, size, i * self.pitch)], size
-                    )
+                    words = join([word for i in range(width) for word in ptx.load(first, size, i * self.pitch)], size)
                     address = target + column.target + Int64(corner[1] + group * width) * stride
                     ptx.store(address, words, width * size, when=(x < x_end) & (group * width < y_end))

@@ -50,18 +50,14 @@ class Epilogue:
         """The entry's integers that are fixed by a plan, and its arguments that change with each call."""
         graph = self.graph
         addresses = [Int64(0)] * (len(graph.tensors) + bool(graph.reductions))
-        return [Int64(0)] * (3 * len(graph.tensors) + len(graph.choices)), addresses + [Float32(0)] * len(
-            graph.scalars
-        )
+        return [Int64(0)] * (3 * len(graph.tensors) + len(graph.choices)), addresses + [Float32(0)] * len(graph.scalars)
 
     def arguments(
         self, fixed: Sequence[Int64], changing: Sequence[Any], out_shape: Sequence[Int32]
     ) -> EpilogueArguments:
         """On the host: decode what `fake_arguments` describes."""
         graph, count = self.graph, len(self.graph.tensors)
-        tensors = [
-            self._matrix(port, changing[i], fixed[3 * i : 3 * i + 3]) for i, port in enumerate(graph.tensors)
-        ]
+        tensors = [self._matrix(port, changing[i], fixed[3 * i : 3 * i + 3]) for i, port in enumerate(graph.tensors)]
         batches, m, n = map(Int64, out_shape)
         partials, used = [], Int64(0)
         for port in graph.reductions:
@@ -69,9 +65,7 @@ class Epilogue:
             partials.append(Partials(changing[count] + used, batches, parts))
             used += batches * kept * parts * 4
         scalars = changing[count + bool(partials) :]
-        return EpilogueArguments(
-            tuple(tensors), tuple(partials), tuple(scalars), tuple(map(Int32, fixed[3 * count :]))
-        )
+        return EpilogueArguments(tuple(tensors), tuple(partials), tuple(scalars), tuple(map(Int32, fixed[3 * count :])))
 
     def fold_reductions(self, arguments: EpilogueArguments, out_shape: Sequence[Int32], stream: Any) -> None:
         """On the host, after the main kernel."""
@@ -111,17 +105,11 @@ class Epilogue:
                 for p, q in spots:
                     spot = place.moved(p + slab * self.slab_pitch, q)
                     wanted = (matrix.address != 0) & (spot.p < spot.p_end) & (spot.q < spot.q_end)
-                    ptx.asm(
-                        f"@$1 prefetch.global.{level} [$0];", matrix.at(spot.batch, spot.p, spot.q), wanted
-                    )
+                    ptx.asm(f"@$1 prefetch.global.{level} [$0];", matrix.at(spot.batch, spot.p, spot.q), wanted)
 
     @cute.jit
     def finish(
-        self,
-        accumulators: cute.Tensor,
-        place: Place,
-        arguments: EpilogueArguments,
-        emit: cutlass.Constexpr[Emit],
+        self, accumulators: cute.Tensor, place: Place, arguments: EpilogueArguments, emit: cutlass.Constexpr[Emit]
     ) -> None:
         """Call `emit(fragment, values, step)` with each finished fragment of `out`."""
         steps = self.slabs * self.steps
@@ -147,17 +135,11 @@ class Epilogue:
         matrices = {port.name: matrix for port, matrix in zip(graph.tensors, arguments.tensors, strict=True)}
         numbers = {
             port.name: value
-            for port, value in zip(
-                graph.scalars + graph.choices, arguments.scalars + arguments.choices, strict=True
-            )
+            for port, value in zip(graph.scalars + graph.choices, arguments.scalars + arguments.choices, strict=True)
         }
 
         def read(name: str) -> list[Float32]:
-            return (
-                [numbers[name]] * count
-                if name in numbers
-                else fragment.load(matrices[name], self.dtypes[name])
-            )
+            return [numbers[name]] * count if name in numbers else fragment.load(matrices[name], self.dtypes[name])
 
         def selector(name: str) -> Int32:
             return numbers[name] if name in numbers else Int32(matrices[name].address != 0)

@@ -16,12 +16,12 @@ from cubinet_aot.kernels.numeric import to_floats, to_words
 
 
 class Matrix(NamedTuple):
-    """A batch of matrices in global memory. Strides are in bytes; None marks a broadcast axis."""
+    """A batch of matrices in global memory. Strides are Int64, in bytes; None marks a broadcast axis."""
 
     address: Int64
     batch_stride: Int64
-    p_stride: Int64 | None
-    q_stride: Int64 | None
+    p_stride: Any
+    q_stride: Any
 
     def at(self, batch: Int32, p: Int32 | None, q: Int32 | None = None) -> Int64:
         address = self.address + Int64(batch) * self.batch_stride
@@ -61,9 +61,7 @@ class Fragment:
     @cute.jit
     def load(self, matrix: Matrix, dtype: cutlass.Constexpr[str]) -> list[Float32]:
         """The matrix's value for each of the thread's. Those past the edge repeat the last inside."""
-        wanted = [
-            (p * (matrix.p_stride is not None), q * (matrix.q_stride is not None)) for p, q in self.offsets
-        ]
+        wanted = [(p * (matrix.p_stride is not None), q * (matrix.q_stride is not None)) for p, q in self.offsets]
         distinct = list(dict.fromkeys(wanted))
         values = cute.make_rmem_tensor(len(distinct), Float32)
         if cutlass.const_expr(self.q_is_contiguous and matrix.q_stride is not None):
@@ -89,9 +87,7 @@ class Fragment:
     def _takes_pairs(self, matrix: Matrix, dtype: str) -> Boolean:
         size, place = ITEMSIZE[dtype], self.place
         bits = matrix.address | matrix.batch_stride | (0 if matrix.p_stride is None else matrix.p_stride)
-        return (
-            (matrix.q_stride == size) & (bits & (2 * size - 1) == 0) & (place.q_end - place.q >= self.columns)
-        )
+        return (matrix.q_stride == size) & (bits & (2 * size - 1) == 0) & (place.q_end - place.q >= self.columns)
 
     def _row(self, matrix: Matrix, p: int) -> Int64:
         return matrix.at(self.place.batch, cutlass.min(self.p + p, self.place.p_end - 1))
@@ -105,9 +101,7 @@ class Fragment:
     def _load_singly(self, matrix: Matrix, dtype: str, offsets: list[tuple[int, int]]) -> list[Float32]:
         rows = {p: self._row(matrix, p) for p in dict(offsets)}
         stride = 0 if matrix.q_stride is None else matrix.q_stride
-        addresses = (
-            rows[p] + Int64(cutlass.min(self.q + q, self.place.q_end - 1)) * stride for p, q in offsets
-        )
+        addresses = (rows[p] + Int64(cutlass.min(self.q + q, self.place.q_end - 1)) * stride for p, q in offsets)
         return [to_floats(ptx.load(address, ITEMSIZE[dtype])[0], dtype)[0] for address in addresses]
 
     def _store_pairs(self, matrix: Matrix, dtype: str, values: Sequence[Any]) -> None:
@@ -121,7 +115,7 @@ class Fragment:
     def _store_singly(self, matrix: Matrix, dtype: str, values: Sequence[Any]) -> None:
         rows = {p: matrix.at(self.place.batch, self.p + p, self.q) for p in dict(self.offsets)}
         for (p, q), value, inside in zip(self.offsets, values, self.inside(), strict=True):
-            ptx.store(rows[p] + matrix.q_stride * q, to_words([value], dtype), ITEMSIZE[dtype], when=inside)  # type: ignore[operator]
+            ptx.store(rows[p] + matrix.q_stride * q, to_words([value], dtype), ITEMSIZE[dtype], when=inside)
 
 
 def assign(registers: cute.Tensor, values: Sequence[Any]) -> None:

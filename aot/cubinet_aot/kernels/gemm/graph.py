@@ -19,6 +19,9 @@ def _instruction(opcode: str) -> Any:
 class Primitives:
     """What the table of operations lowers to."""
 
+    # With an explicit rounding mode nothing is fused into them, so every variant gives the same bits.
+    add = _instruction("add.rn.f32")
+    subtract = _instruction("sub.rn.f32")
     exp2 = _instruction("ex2.approx.ftz.f32")
     reciprocal = _instruction("rcp.approx.ftz.f32")
     divide = _instruction("div.full.f32")

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
-from cutlass.cute.nvgpu import warpgroup
-from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
 
 from cubinet.schema import Schedule, Variant
 from cubinet_aot.families.hopper_memory import SharedMemory
 from cubinet_aot.kernels import ptx
 from cubinet_aot.kernels.entry import ceil_div
 from cubinet_aot.kernels.gemm import pipeline, tma
+from cubinet_aot.kernels.gemm.block_scales import BlockScales
 from cubinet_aot.kernels.gemm.epilogue import Epilogue
 from cubinet_aot.kernels.gemm.fragment import Place
 from cubinet_aot.kernels.gemm.operands import Gemm, Operands
@@ -24,7 +23,8 @@ from cubinet_aot.kernels.gemm.pipeline import Cluster, Ring
 from cubinet_aot.kernels.gemm.scheduler import TileOrder
 from cubinet_aot.kernels.gemm.split_k import add_across_cluster
 from cubinet_aot.kernels.gemm.staging import Staging
-from cubinet_aot.kernels.numeric import TYPES
+from cubinet_aot.kernels.gemm.tiles import DenseTiles, GroupedTiles, Tile
+from cubinet_aot.kernels.gemm.wgmma import MainLoop, Reader
 
 _KEEP, _STREAM = 0x1000000000000000, 0x12F0000000000000  # L2 policies: evict normally, evict first
 
@@ -32,6 +32,7 @@ _KEEP, _STREAM = 0x1000000000000000, 0x12F0000000000000  # L2 policies: evict no
 class Work(NamedTuple):
     """How the problem is dealt out to clusters."""
 
+    operands: Operands
     order: TileOrder
     cluster: Cluster
     clusters: Int32
@@ -44,29 +45,26 @@ class Work(NamedTuple):
 class HopperGemm(Gemm):
     def __init__(self, variant: Variant) -> None:
         super().__init__(variant)
-        design = self.design
-        self.pingpong = design.schedule == "pingpong"
-        self.teams = 2 if self.pingpong else 1  # a team of warps works on one tile
+        design, gated = self.design, self.oriented(False, self.gated)
+        self.teams = 2 if design.schedule == "pingpong" else 1  # a team of warps works on one tile
         self.team_warps = design.warps // self.teams
-        self.slabs = self.tile_p // (16 * self.team_warps)
         self.max_cluster = (*self.oriented(*design.cluster[:2]), design.cluster[2])
-        self.multicasts = design.cluster[0] * design.cluster[1] > 1
-        # Taking registers from the producer needs it to be a whole warpgroup.
-        self.reallocates = design.warps > 4 and self.slabs * self.tile_q > 128
-        self.threads = 32 * (design.warps + (4 if self.reallocates else 1))
         self.memory = SharedMemory(variant)
         self.shared_memory = self.memory.size
-        self.epilogue = Epilogue(variant, self.slabs, self.tile_q, 16 * self.team_warps)
-        self.staging = Staging(self.out.dtype, self.epilogue.columns, self.memory.staging_buffers)
-        gated = self.oriented(False, self.gated)
         self.loaders = (
-            tma.TileLoader(
-                self.left.dtype, self.tile_p, self.tile_k, k_major=self.left_k_major, gated=gated[0]
-            ),
-            tma.TileLoader(
-                self.right.dtype, self.tile_q, self.tile_k, k_major=self.right_k_major, gated=gated[1]
-            ),
+            tma.TileLoader(self.left.dtype, self.tile_p, self.tile_k, k_major=self.left_k_major, gated=gated[0]),
+            tma.TileLoader(self.right.dtype, self.tile_q, self.tile_k, k_major=self.right_k_major, gated=gated[1]),
         )
+        self.tiles = GroupedTiles(self) if variant.grouped else DenseTiles(self)
+        self.scales = BlockScales(self, self.memory.scale_bytes) if variant.block_scaled else None
+        self.main_loop = MainLoop(variant, self.loaders, self.team_warps, self.scales)
+        self.epilogue = Epilogue(variant, self.main_loop.slabs, self.tile_q, 16 * self.team_warps)
+        self.staging = Staging(self.out.dtype, self.epilogue.columns, self.memory.staging_buffers, variant.arch)
+        # Taking registers from the producer needs it to be a whole warpgroup.
+        accumulators = (self.main_loop.slabs + self.main_loop.promotes) * self.tile_q // 2
+        self.reallocates = design.warps > 4 and accumulators > 64
+        self.registers = (40, 232) if variant.grouped or variant.block_scaled else (24, 240)
+        self.threads = 32 * (design.warps + (4 if self.reallocates else 1))
 
     def _cluster(self, extents: tuple[Any, ...]) -> Cluster:
         """Makes constants of the extents that this design does not cluster."""
@@ -75,29 +73,30 @@ class HopperGemm(Gemm):
 
     @cute.jit
     def launch(self, operands: Operands, schedule: Schedule, stream: Any) -> None:
-        extents = operands.extents
+        extents, (left, right) = operands.extents, self.loaders
         cluster = self._cluster((*self.oriented(schedule.cluster_m, schedule.cluster_n), schedule.split))
-        p_tiles = ceil_div(extents.p, self.tile_p * cluster.p)
-        order = TileOrder.of(
-            extents.batches, p_tiles, ceil_div(extents.q, self.tile_q * cluster.q), schedule.band
-        )
-        clusters, k_tiles = cutlass.min(schedule.clusters, order.count), ceil_div(extents.k, self.tile_k)
-        if cluster.k > 1:
-            clusters = order.count
-        policies = self.oriented(Int64(_KEEP), _KEEP + Int64(schedule.stream_b) * (_STREAM - _KEEP))
-        work = Work(order, cluster, clusters, k_tiles, k_tiles // cluster.k, policies, schedule.stagger)
+        p_tiles, q_tiles = (ceil_div(extents.p, self.tile_p * cluster.p), ceil_div(extents.q, self.tile_q * cluster.q))
+        order = TileOrder.of(extents.batches, p_tiles, q_tiles, schedule.band)
+        clusters, k_tiles = schedule.clusters, ceil_div(extents.k, self.tile_k)
+        if cutlass.const_expr(not self.variant.grouped):
+            if (cluster.k > 1) | (clusters > order.count):
+                clusters = order.count
+        policies = self.oriented(Int64(_KEEP), _KEEP + Int64(schedule.stream_b & 1) * (_STREAM - _KEEP))
+        work = Work(operands, order, cluster, clusters, k_tiles, k_tiles // cluster.k, policies, schedule.stagger)
 
-        left = self.loaders[0].describe(operands.left, extents.batches, extents.p, extents.k, cluster.q)
-        right = self.loaders[1].describe(operands.right, extents.batches, extents.q, extents.k, cluster.p)
-        out = left
+        batches = self.oriented(extents.batches, extents.groups)
+        tma.PROMO = 3 - (schedule.stream_b >> 1)
+        left_map = left.describe(operands.left, batches[0], extents.p, extents.k, cluster.q)
+        right_map = right.describe(operands.right, batches[1], extents.q, extents.k, cluster.p)
+        out_map = left_map
         if cutlass.const_expr(self.design.store == "tma"):
-            out = self.staging.describe(operands.out, extents.batches, extents.out_p, extents.out_q)
+            out_map = self.staging.describe(operands.out, extents.batches, extents.out_p, extents.out_q)
         blocks = cluster.sharers * cluster.k
-        self.kernel(left, right, out, operands, work).launch(
+        self.kernel(left_map, right_map, out_map, work).launch(
             grid=[blocks * clusters, 1, 1],
             block=[self.threads, 1, 1],
             cluster=[blocks, 1, 1],
-            smem=self.memory.size,
+            smem=self.shared_memory,
             min_blocks_per_mp=1,
             use_pdl=True,
             stream=stream,
@@ -109,7 +108,6 @@ class HopperGemm(Gemm):
         left: cutlass.GridConstant[tma.TensorMap],
         right: cutlass.GridConstant[tma.TensorMap],
         out: cutlass.GridConstant[tma.TensorMap],
-        operands: Operands,
         work: Work,
     ) -> None:
         work = work._replace(cluster=self._cluster(work.cluster))
@@ -120,175 +118,116 @@ class HopperGemm(Gemm):
 
         if warp == 0:
             if lane < self.design.stages:
-                ring.init(lane, self.team_warps * work.cluster.sharers)
+                ring.init(lane, 1 + 32 * self.variant.block_scaled, self.team_warps * work.cluster.sharers)
             if lane < self.design.warps:
                 pipeline.init_barrier(base + self.memory.inbox_barriers + lane * 8, 1)
             cute.arch.mbarrier_init_fence()
         elif warp == 1:
-            ptx.asm(
-                "prefetch.tensormap [$0]; prefetch.tensormap [$1]; prefetch.tensormap [$2];", *sources, target
-            )
+            ptx.asm("prefetch.tensormap [$0]; prefetch.tensormap [$1]; prefetch.tensormap [$2];", *sources, target)
         cute.arch.sync_threads()
         if work.cluster.sharers * work.cluster.k > 1:
             pipeline.sync_cluster()
 
         if warp >= self.design.warps:
             if cutlass.const_expr(self.reallocates):
-                cute.arch.setmaxregister_decrease(24)
+                cute.arch.setmaxregister_decrease(self.registers[0])
             if warp == self.design.warps:
-                with cute.arch.elect_one():
-                    self.produce(sources, base, ring, work)
+                self.produce(sources, base, ring, work)
         else:
             if cutlass.const_expr(self.reallocates):
-                cute.arch.setmaxregister_increase(240)
-            self.consume(warp, target, base, ring, operands, work)
+                cute.arch.setmaxregister_increase(self.registers[1])
+            self.consume(warp, target, base, ring, work)
 
-    def _corner(self, work: Work, index: Int32) -> tuple[Int32, Int32, Int32]:
-        """The batch and first element of this block's tile."""
-        (batch, p, q), position = work.order.locate(index), work.cluster.position()
-        return (
-            batch,
-            (p * work.cluster.p + position.p) * self.tile_p,
-            (q * work.cluster.q + position.q) * self.tile_q,
-        )
+    def _find(self, cursor: Any, index: Int32, work: Work) -> tuple[Any, Tile]:
+        return self.tiles.find(cursor, index, work.order, work.cluster, work.operands.extents, work.operands.groups)
 
-    def _k_range(self, work: Work) -> tuple[Int32, Int32]:
-        """This block's first K tile, and how many it has."""
-        rank, longer = work.cluster.position().k, work.k_tiles - work.k_share * work.cluster.k
+    def _first_tile(self, index: Int32, work: Work) -> tuple[Any, Tile]:
+        """Also waits for the previous kernel, as late as it can: groups are read from global memory."""
+        if self.variant.grouped:
+            ptx.wait_for_previous_kernel(self.variant.arch)
+        found = self._find(self.tiles.cursor(), index, work)
+        if not self.variant.grouped:
+            ptx.wait_for_previous_kernel(self.variant.arch)
+        return found
+
+    def _k_range(self, tile: Tile, work: Work) -> tuple[Int32, Int32]:
+        """This block's first K tile, and how many it has. A blank tile multiplies one from past the edge."""
+        if self.variant.grouped:
+            return ptx.select(tile.is_blank, work.k_tiles, 0), ptx.select(tile.is_blank, 1, work.k_tiles)
         if self.max_cluster[2] == 1:
             return Int32(0), work.k_tiles
+        rank, longer = work.cluster.position().k, work.k_tiles - work.k_share * work.cluster.k
         return rank * work.k_share + cutlass.min(rank, longer), work.k_share + Int32(rank < longer)
 
-    def _multicast_masks(self, cluster: Cluster) -> list[Int32 | None]:
-        rank, position = cute.arch.block_idx_in_cluster(), cluster.position()
-        left = ((cluster.q - 1) * (1 + (1 << cluster.p))) << (rank - position.q * cluster.p)
-        right = ((cluster.p - 1) * 3) << (rank - position.p)
-        return [left if self.max_cluster[1] > 1 else None, right if self.max_cluster[0] > 1 else None]
-
-    def _load(self, sources: Any, spots: Any, base: Int32, ring: Ring, position: Int32, work: Work) -> None:
+    def _load(self, sources: Any, tile: Tile, k: Int32, base: Int32, ring: Ring, position: Int32, work: Work) -> None:
         """Start filling one stage."""
-        filled, masks = ring.filled(position), self._multicast_masks(work.cluster)
-        pipeline.expect_bytes(filled, sum(loader.bytes for loader in self.loaders))
-        for side, loader in enumerate(self.loaders):
-            tile = base + self.memory.tiles[side] + ring.stage(position) * loader.bytes
-            loader.load(sources[side], spots[side], tile, filled, masks[side], work.policies[side])
+        cluster, filled, stage = work.cluster, ring.filled(position), ring.stage(position)
+        rank, own = cute.arch.block_idx_in_cluster(), cluster.position()
+        # Blocks that differ only along Q share the left tile, and those that differ only along P the right.
+        masks = (
+            ((cluster.q - 1) * (1 + (1 << cluster.p))) << (rank - own.q * cluster.p),
+            ((cluster.p - 1) * 3) << (rank - own.p),
+        )
+        batches = self.oriented(tile.batch, tile.group)
+        with cute.arch.elect_one():
+            pipeline.expect_bytes(filled, sum(loader.bytes for loader in self.loaders))
+            for side, loader in enumerate(self.loaders):
+                spot = batches[side], (tile.p, tile.q)[side], k, loader.share(own[1 - side])
+                address = base + self.memory.tiles[side] + stage * loader.bytes
+                mask = masks[side] if self.max_cluster[1 - side] > 1 else None
+                loader.load(sources[side], spot, address, filled, mask, work.policies[side])
+        if self.scales:
+            address = base + self.memory.scales + stage * self.scales.stage_bytes
+            self.scales.load(work.operands.scales, tile, k, work.operands.extents.k, address, filled)
 
     @cute.jit
     def produce(self, sources: tuple[Int64, Int64], base: Int32, ring: Ring, work: Work) -> None:
-        cluster = work.cluster
-        shares = self.loaders[0].share(cluster.position().q), self.loaders[1].share(cluster.position().p)
-        first_k, k_tiles = self._k_range(work)
-        index = cute.arch.cluster_idx()[0]
-        batch, p, q = self._corner(work, index)
-        ptx.wait_for_previous_kernel(self.variant.arch)
-
-        position = Int32(0)
-        while index < work.order.count:
-            for step in cutlass.range(k_tiles, unroll=1):
+        index, position = cute.arch.cluster_idx()[0], Int32(0)
+        cursor, tile = self._first_tile(index, work)
+        while tile.exists:
+            first_k, k_tiles = self._k_range(tile, work)
+            turn = (index & 1023) * work.stagger % k_tiles
+            for _ in cutlass.range(k_tiles, unroll=1):
                 ring.wait_until_free(position)
-                k = (first_k + step) * self.tile_k
-                self._load(
-                    sources, ((batch, p, k, shares[0]), (batch, q, k, shares[1])), base, ring, position, work
-                )
-                position = ring.next(position)
+                self._load(sources, tile, (first_k + turn) * self.tile_k, base, ring, position, work)
+                position, turn = ring.next(position), ptx.select(turn == k_tiles - 1, 0, turn + 1)
             index += work.clusters
-            batch, p, q = self._corner(work, index)
-        if cluster.sharers > 1:
-            # Other blocks release stages here, so this one must outlive their last release.
+            cursor, tile = self._find(cursor, index, work)
+        if (work.cluster.sharers > 1) | self.variant.block_scaled:
+            # Other blocks release stages here, and scales may be in flight, so this warp stays to the end.
             for _ in cutlass.range(self.design.stages, unroll=1):
                 ring.wait_until_free(position)
                 position = ring.next(position)
 
     @cute.jit
-    def consume(
-        self, warp: Int32, target: Int64, base: Int32, ring: Ring, operands: Operands, work: Work
-    ) -> None:
-        team, member = warp // self.team_warps, warp % self.team_warps
-        _, k_tiles = self._k_range(work)
-        emit = self._emitter(
-            base + self.memory.staging + warp * self.staging.bytes_per_warp, target, operands
-        )
-        index = cute.arch.cluster_idx()[0] + team * work.clusters
-        position = ring.skip(Int32(0), team * k_tiles)
-        ptx.wait_for_previous_kernel(self.variant.arch)
-
-        while index < work.order.count:
-            batch, p, q = self._corner(work, index)
-            place = self.epilogue.place(
-                batch, p + member * 16, q, operands.extents.out_p, operands.extents.out_q
-            )
-            self.epilogue.prefetch(place, operands.epilogue)
-            if cutlass.const_expr(self.pingpong):
-                if index >= work.clusters:
-                    cute.arch.barrier(barrier_id=1 + team, number_of_threads=256)
-            has_next = work.order.count - index > work.clusters
-            accumulators = self.multiply(member, base, ring, position, k_tiles, work.cluster, team, has_next)
-            self.finish(accumulators, place, warp, base, operands, work.cluster, emit)
-            position = ring.skip(position, self.teams * k_tiles)
-            index += self.teams * work.clusters
+    def consume(self, warp: Int32, target: Int64, base: Int32, ring: Ring, work: Work) -> None:
+        team, member, lane = warp // self.team_warps, warp % self.team_warps, cute.arch.lane_idx()
+        sharers = work.cluster.sharers
+        peer = (cute.arch.block_idx_in_cluster() & -sharers) + (lane & (sharers - 1))
+        reader = Reader(base, member, ring, peer, lane < sharers)
+        emit = self._emitter(base + self.memory.staging + warp * self.staging.bytes_per_warp, target, work.operands)
+        index, position = (cute.arch.cluster_idx()[0] + team * work.clusters, ring.skip(Int32(0), team * work.k_tiles))
+        cursor, tile = self._first_tile(index, work)
+        while tile.exists:
+            place = self.epilogue.place(tile.batch, tile.p + member * 16, tile.q, tile.p_end, tile.q_end)
+            self.epilogue.prefetch(place, work.operands.epilogue)
+            _, k_tiles = self._k_range(tile, work)
+            self._take_turn(team, index >= work.clusters)
+            pass_turn = partial(self._pass_turn, team, work.order.count - index > work.clusters)
+            accumulators = self.main_loop.run(reader, position, k_tiles, pass_turn)
+            self.finish(accumulators, place, warp, base, work, emit)
+            position, index = ring.skip(position, self.teams * k_tiles), index + self.teams * work.clusters
+            cursor, tile = self._find(cursor, index, work)
         if cutlass.const_expr(self.design.store == "tma"):
             cute.arch.cp_async_bulk_wait_group(0, read=True)
 
-    @cute.jit
-    def multiply(
-        self,
-        member: Int32,
-        base: Int32,
-        ring: Ring,
-        position: Int32,
-        k_tiles: Int32,
-        cluster: Cluster,
-        team: Int32,
-        has_next: Boolean,
-    ) -> cute.Tensor:
-        """The main loop of one tile."""
-        left, right = self.loaders
-        mma = self._mma()
-        mine = mma.get_slice((member >> 2) * 128)
-        lefts = mma.make_fragment_A(mine.partition_A(left.tiles(base + self.memory.tiles[0], ring.stages)))
-        rights = mma.make_fragment_B(mine.partition_B(right.tiles(base + self.memory.tiles[1], ring.stages)))
-        accumulators = cute.make_rmem_tensor(
-            mma.partition_shape_C((self.tile_p, self.tile_q)), mma.op.acc_dtype
-        )
-        # Each block that loaded a share of a stage hears from one lane of this warp.
-        lane = cute.arch.lane_idx()
-        peer = (cute.arch.block_idx_in_cluster() & -cluster.sharers) + (lane & (cluster.sharers - 1))
-        releases = lane < cluster.sharers
+    def _take_turn(self, team: Int32, follows_a_tile: Boolean) -> None:
+        if self.teams == 2:
+            ptx.asm("@$1 bar.sync $0, 256;", 1 + team, follows_a_tile)
 
-        previous = position
-        for step in cutlass.range(k_tiles, unroll=1):
-            ring.wait_until_filled(position)
-            self._issue(accumulators, lefts, rights, ring.stage(position), step > 0)
-            warpgroup.wait_group(1)
-            ring.release(previous, peer, releases & (step > 0))
-            previous, position = position, ring.next(position)
-        if cutlass.const_expr(self.pingpong):
-            if has_next:
-                cute.arch.barrier_arrive(barrier_id=2 - team, number_of_threads=256)
-        warpgroup.wait_group(0)
-        ring.release(previous, peer, releases)
-        return accumulators
-
-    def _mma(self) -> cute.TiledMma:
-        left, right = self.loaders
-        types = TYPES[left.dtype], TYPES[right.dtype]
-        accumulator, layout = TYPES[str(self.variant.accumulator)], (self.team_warps // 4, 1, 1)
-        return make_trivial_tiled_mma(
-            *types, left.major_mode, right.major_mode, accumulator, layout, (64, self.tile_q)
-        )
-
-    def _issue(
-        self, accumulators: cute.Tensor, lefts: cute.Tensor, rights: cute.Tensor, stage: Int32, add: Any
-    ) -> None:
-        """Start the instructions for one stage. Unless `add`, the first overwrites the accumulators."""
-        mma = self._mma()
-        warpgroup.fence()
-        for k in range(cute.size(lefts, mode=[2])):
-            mma.set(warpgroup.Field.ACCUMULATE, True if k else add)
-            cute.gemm(
-                mma, accumulators, lefts[None, None, k, stage], rights[None, None, k, stage], accumulators
-            )
-        warpgroup.commit_group()
+    def _pass_turn(self, team: Int32, precedes_a_tile: Boolean) -> None:
+        if self.teams == 2:
+            ptx.asm("@$1 bar.arrive $0, 256;", 2 - team, precedes_a_tile)
 
     @cute.jit
     def finish(
@@ -297,23 +236,24 @@ class HopperGemm(Gemm):
         place: Place,
         warp: Int32,
         base: Int32,
-        operands: Operands,
-        cluster: Cluster,
+        work: Work,
         emit: cutlass.Constexpr[Any],
     ) -> None:
         is_owner = Boolean(True)
         if cutlass.const_expr(self.max_cluster[2] > 1):
-            if cluster.k > 1:
+            if work.cluster.k > 1:
                 if cutlass.const_expr(self.memory.inbox_reuses_stages):
                     pipeline.sync_cluster()
-                barrier = base + self.memory.inbox_barriers + warp * 8
-                is_owner = add_across_cluster(accumulators, cluster, warp, base + self.memory.inbox, barrier)
+                inbox, barrier = base + self.memory.inbox, base + self.memory.inbox_barriers + warp * 8
+                is_owner = add_across_cluster(accumulators, work.cluster, warp, inbox, barrier)
         if is_owner:
-            self.epilogue.finish(accumulators, place, operands.epilogue, emit)
+            self.epilogue.finish(accumulators, place, work.operands.epilogue, emit)
 
     def _emitter(self, buffers: Int32, target: Int64, operands: Operands) -> Any:
-        if self.design.store == "tma":
-            return partial(self.staging.store_by_tma, buffers, target)
+        if self.design.store == "direct":
+            return lambda fragment, values, _: fragment.store(operands.out, self.out.dtype, values)
         if self.design.store == "staged":
             return partial(self.staging.store_by_lanes, buffers, operands.out)
-        return lambda fragment, values, _: fragment.store(operands.out, self.out.dtype, values)
+        if self.variant.grouped:
+            return partial(self.staging.store_in_group, buffers, target, operands.out)
+        return partial(self.staging.store_by_tma, buffers, target)

@@ -18,11 +18,28 @@ class Extents(NamedTuple):
     """`p` and `q` are those of the product; with a gate, `out` is half as long along N."""
 
     batches: Int32
+    groups: Int32  # the batches of B
     p: Int32
     q: Int32
     k: Int32
     out_p: Int32
     out_q: Int32
+
+
+class Groups(NamedTuple):
+    """Where each group's rows end: `count` int32 values, `stride` bytes apart."""
+
+    address: Int64
+    stride: Int64
+    count: Int32
+    band: Int32
+
+
+class Scales(NamedTuple):
+    """Block scales, as (batch, M, K block) and (batch, K block, N block)."""
+
+    a: Matrix
+    b: Matrix
 
 
 class Operands(NamedTuple):
@@ -32,6 +49,8 @@ class Operands(NamedTuple):
     right: Matrix
     out: Matrix
     extents: Extents
+    groups: Any
+    scales: Any
     epilogue: EpilogueArguments
 
 
@@ -59,11 +78,13 @@ class Gemm:
         multiples = 1, max(a[0], out[0]), max(b[1], out[1]), max(a[1], b[0])
         batches, m, n, k = (cute.sym_int(divisibility=multiple) for multiple in multiples)
         width = cute.sym_int(divisibility=out[1]) if self.gated else n
-        shapes = {"a": (batches, m, k), "b": (batches, k, n), "out": (batches, m, width)}
+        groups = cute.sym_int() if self.variant.grouped else batches
+        shapes = {"a": (batches, m, k), "b": (groups, k, n), "out": (batches, m, width)}
         tensors = [fake_tensor(self.variant.operands[name], shape) for name, shape in shapes.items()]
         fixed, changing = self.epilogue.fake_arguments()
-        integers = (*[Int64(0)] * len(Schedule._fields), *fixed)
-        return [*tensors, integers, make_fake_stream(), *[Int64(0)] * 3, *changing]
+        grouped, scaled = self.variant.grouped, self.variant.block_scaled
+        integers = (*[Int64(0)] * (len(Schedule._fields) + grouped + 6 * scaled), *fixed)
+        return [*tensors, integers, make_fake_stream(), *[Int64(0)] * (3 + grouped + 2 * scaled), *changing]
 
     @cute.jit
     def __call__(
@@ -79,20 +100,29 @@ class Gemm:
         *operands: Any,
     ) -> None:
         """See "The entry" in docs/bundle.md."""
-        batches, m, k = a.shape
-        schedule = Schedule(*[Int32(value) for value in integers[: len(Schedule._fields)]])
-        arguments = self.epilogue.arguments(integers[len(schedule) :], operands, out.shape)
-        sides = self._matrix("a", a, a_offset, False), self._matrix("b", b, b_offset, True)
-        extents = Extents(batches, *self.oriented(m, b.shape[2]), k, *self.oriented(m, out.shape[2]))
-        result = self._matrix("out", out, out_offset, self.design.swap)
-        if cutlass.min(batches, m, out.shape[2]) > 0:
-            self.launch(Operands(*self.oriented(*sides), result, extents, arguments), schedule, stream)
-            self.epilogue.fold_reductions(arguments, out.shape, stream)
+        schedule, decoded = self._decode(a, b, out, list(integers), [out_offset, a_offset, b_offset, *operands])
+        if cutlass.min(*out.shape, *b.shape) > 0:
+            self.launch(decoded, schedule, stream)
+            self.epilogue.fold_reductions(decoded.epilogue, out.shape, stream)
+
+    def _decode(
+        self, a: cute.Tensor, b: cute.Tensor, out: cute.Tensor, integers: list[Int64], changing: list[Any]
+    ) -> tuple[Schedule, Operands]:
+        schedule = Schedule(*[Int32(integers.pop(0)) for _ in Schedule._fields])
+        result = self._matrix("out", out, changing.pop(0), self.design.swap)
+        sides = self._matrix("a", a, changing.pop(0), False), self._matrix("b", b, changing.pop(0), True)
+        (batches, m, k), (count, _, n) = a.shape, b.shape
+        extents = Extents(batches, count, *self.oriented(m, n), k, *self.oriented(m, out.shape[2]))
+        groups = scales = None
+        if self.variant.grouped:
+            groups = Groups(changing.pop(0), integers.pop(0) * 4, count, Int32(schedule.band))
+        if self.variant.block_scaled:
+            scales = Scales(*(Matrix(changing.pop(0), *(integers.pop(0) * 4 for _ in range(3))) for _ in "ab"))
+        epilogue = self.epilogue.arguments(integers, changing, out.shape)
+        return schedule, Operands(*self.oriented(*sides), result, extents, groups, scales, epilogue)
 
     def _matrix(self, name: str, tensor: cute.Tensor, offset: Int64, transposed: bool) -> Matrix:
-        batch, *strides = (
-            Int64(stride) * ITEMSIZE[self.variant.operands[name].dtype] for stride in tensor.stride
-        )
+        batch, *strides = (Int64(stride) * ITEMSIZE[self.variant.operands[name].dtype] for stride in tensor.stride)
         return Matrix(tensor.iterator.toint() + offset, batch, *(strides[::-1] if transposed else strides))
 
     def launch(self, operands: Operands, schedule: Schedule, stream: Any) -> None:

@@ -45,9 +45,7 @@ class Cluster(NamedTuple):
     def position(self) -> "Cluster":
         """Where this block is. Ranks run along P first."""
         rank = cute.arch.block_idx_in_cluster()
-        return Cluster(
-            rank & (self.p - 1), (rank >> (self.p - 1)) & (self.q - 1), rank >> (self.p + self.q - 2)
-        )
+        return Cluster(rank & (self.p - 1), (rank >> (self.p - 1)) & (self.q - 1), rank >> (self.p + self.q - 2))
 
 
 @dataclass(frozen=True)
@@ -57,9 +55,9 @@ class Ring:
     barriers: Int32
     stages: Constexpr[int]
 
-    def init(self, lane: Int32, releases: Int32) -> None:
+    def init(self, lane: Int32, arrivals: int, releases: Int32) -> None:
         """By one lane for each stage."""
-        init_barrier(self.barriers + lane * 8, 1)
+        init_barrier(self.barriers + lane * 8, arrivals)
         init_barrier(self.barriers + (self.stages + lane) * 8, releases)
 
     def stage(self, position: Int32) -> Int32:

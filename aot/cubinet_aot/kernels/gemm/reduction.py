@@ -90,9 +90,7 @@ class Fold:
         by_warp = cute.make_tensor(cute.arch.alloc_smem(Float32, THREADS // 32), THREADS // 32)
         total, index = Float32(self.identity), Int64(thread)
         while index < count:
-            total = self.combine(
-                total, ptx.load(source + (Int64(block) * count + index) * 4, 4)[0].bitcast(Float32)
-            )
+            total = self.combine(total, ptx.load(source + (Int64(block) * count + index) * 4, 4)[0].bitcast(Float32))
             index += THREADS
         total = _across_lanes(total, self.combine, (1, 2, 4, 8, 16))
         if thread & 31 == 0:

@@ -35,7 +35,7 @@ class TileOrder(NamedTuple):
         batch, index = self.per_batch.divmod(index)
         band, index = self.per_band.divmod(index)
         is_full = band < self.full_bands
-        q, p = Divisor(
-            *(ptx.select(is_full, *pair) for pair in zip(self.band, self.last_band, strict=True))
-        ).divmod(index)
+        q, p = Divisor(*(ptx.select(is_full, *pair) for pair in zip(self.band, self.last_band, strict=True))).divmod(
+            index
+        )
         return batch, band * self.band.value + p, ptx.select(band & 1 == 0, q, self.q_tiles - 1 - q)

@@ -12,7 +12,7 @@ from cubinet.dtypes import ITEMSIZE
 from cubinet_aot.kernels import ptx
 from cubinet_aot.kernels.gemm import tma
 from cubinet_aot.kernels.gemm.fragment import Fragment, Matrix
-from cubinet_aot.kernels.numeric import to_words
+from cubinet_aot.kernels.numeric import element, to_words
 
 ROWS = 16
 
@@ -20,7 +20,8 @@ ROWS = 16
 class Staging:
     """`buffers` for each warp, each holding one fragment of `columns`."""
 
-    def __init__(self, dtype: str, columns: int, buffers: int) -> None:
+    def __init__(self, dtype: str, columns: int, buffers: int, arch: str) -> None:
+        self.has_stmatrix = not arch.startswith("sm_8")
         self.dtype, self.columns, self.buffers = dtype, columns, buffers
         self.size = ITEMSIZE[dtype]
         self.pitch = columns * self.size
@@ -28,33 +29,25 @@ class Staging:
 
     def describe(self, out: Matrix, batches: Int32, rows: Int32, columns: Int32) -> tma.TensorMap:
         strides = [out.p_stride, out.batch_stride]
-        return tma.describe(
-            out.address, self.size, [columns, rows, batches], strides, [self.columns, ROWS, 1]
-        )
+        return tma.describe(out.address, self.size, [columns, rows, batches], strides, [self.columns, ROWS, 1])
 
     def _swizzled(self, row: Any, byte: Any) -> Int32:
         offset = row * self.pitch + byte
         return offset ^ ((offset >> 3) & (self.pitch - 16))
 
     def _fill(self, buffer: Int32, values: list[Any]) -> None:
-        lane, words = cute.arch.lane_idx(), to_words(values, self.dtype)
-        for i in range(0, len(words), 4):
-            if self.size == 2:
-                address = buffer + self._swizzled(lane & 15, (lane & 16) + i * 8)
-                ptx.asm(
-                    f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {ptx.registers(1, 4)};",
-                    address,
-                    *words[i : i + 4],
-                )
-            else:
-                address = buffer + self._swizzled(lane >> 2, (lane & 3) * 8 + i * 8)
-                ptx.store(address, words[i : i + 2], 8)
-                ptx.store(address, words[i + 2 : i + 4], 8, 8 * self.pitch)
+        lane, words, pair = cute.arch.lane_idx(), to_words(values, self.dtype), 2 * self.size
+        if self.size == 2 and self.has_stmatrix:
+            text = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {ptx.registers(1, 4)};"
+            for i in range(0, len(words), 4):
+                ptx.asm(text, buffer + self._swizzled(lane & 15, (lane & 16) + i * 8), *words[i : i + 4])
+            return
+        for i in range(len(values) // 2):
+            address = buffer + self._swizzled(lane >> 2, ((lane & 3) + i // 2 * 4) * pair)
+            ptx.store(address, element(words, i, pair), pair, i % 2 * 8 * self.pitch)
 
     @cute.jit
-    def store_by_tma(
-        self, buffers: Int32, target: Int64, fragment: Fragment, values: list[Any], step: Any
-    ) -> None:
+    def store_by_tma(self, buffers: Int32, target: Int64, fragment: Fragment, values: list[Any], step: Any) -> None:
         """Needs a 16-byte aligned output. The steps of a tile must be a multiple of the buffers."""
         buffer, place = buffers + step % self.buffers * (ROWS * self.pitch), fragment.place
         cute.arch.cp_async_bulk_wait_group(self.buffers - 1, read=True)
@@ -67,9 +60,35 @@ class Staging:
             ptx.asm(copy, target, buffer, place.q, place.p, place.batch)
         cute.arch.cp_async_bulk_commit_group()
 
-    def store_by_lanes(
-        self, buffer: Int32, out: Matrix, fragment: Fragment, values: list[Any], _: Any
+    @cute.jit
+    def store_in_group(
+        self, buffers: Int32, target: Int64, out: Matrix, fragment: Fragment, values: list[Any], step: Any
     ) -> None:
+        """TMA clips only at the end of the tensor, so it cannot take the last rows of a group."""
+        if fragment.place.p_end - fragment.place.p >= ROWS:
+            self.store_by_tma(buffers, target, fragment, values, step)
+        else:
+            Fragment.store(fragment, out, self.dtype, values)
+            cute.arch.cp_async_bulk_commit_group()
+
+    @cute.jit
+    def store_by_vectors(self, buffer: Int32, out: Matrix, fragment: Fragment, values: list[Any], _: Any) -> None:
+        """For any output: 16 bytes from each lane where it allows that, and otherwise from registers."""
+        lane, place, lanes = cute.arch.lane_idx(), fragment.place, self.pitch // 16
+        is_aligned = (out.address | out.batch_stride | out.p_stride) & 15 == 0
+        if is_aligned & (out.q_stride == self.size) & (place.q_end - place.q >= self.columns):
+            cute.arch.sync_warp()
+            self._fill(buffer, values)
+            cute.arch.sync_warp()
+            for first in cutlass.range_constexpr(0, ROWS, 32 // lanes):
+                row, byte = first + lane // lanes, lane % lanes * 16
+                address = out.at(place.batch, place.p + row) + Int64(place.q) * self.size + Int64(byte)
+                words = ptx.load(buffer + self._swizzled(row, byte), 16)
+                ptx.store(address, words, 16, when=place.p + row < place.p_end)
+        else:
+            Fragment.store(fragment, out, self.dtype, values)
+
+    def store_by_lanes(self, buffer: Int32, out: Matrix, fragment: Fragment, values: list[Any], _: Any) -> None:
         """For rows at any alignment: the lanes of a warp write neighbouring elements."""
         lane, place = cute.arch.lane_idx(), fragment.place
         cute.arch.sync_warp()
@@ -77,8 +96,7 @@ class Staging:
         cute.arch.sync_warp()
         spots = [(row, column) for row in range(ROWS) for column in range(0, self.columns, 32)]
         words = [
-            ptx.load(buffer + self._swizzled(row, (lane + column) * self.size), self.size)
-            for row, column in spots
+            ptx.load(buffer + self._swizzled(row, (lane + column) * self.size), self.size) for row, column in spots
         ]
         first = out.at(place.batch, place.p) + Int64(place.q + lane) * self.size
         rows, columns = place.p_end - place.p, cutlass.min(place.q_end - place.q, self.columns) - lane

@@ -1,0 +1,57 @@
+"""The tiles that the Hopper GEMM is built with unless a manifest names its own. They were chosen by measurement."""
+
+from typing import NamedTuple
+
+from cubinet.dtypes import FLOAT8, ITEMSIZE
+from cubinet_aot.families.request import GemmRequest
+
+
+class Shape(NamedTuple):
+    """`lines` is the tile's K in units of 128 bytes, and `budget` the KiB of shared memory that it may take."""
+
+    m: int
+    n: int
+    schedule: str = "cooperative"
+    cluster: tuple[int, ...] = (2, 2, 1)
+    lines: int = 1
+    budget: int = 227
+
+
+def narrow(m: int, n: int = 64, lines: int = 2, budget: int = 112) -> Shape:
+    """Swapped, for few rows. Within half the shared memory, the next kernel can start beside it."""
+    return Shape(m, n, cluster=(1, 1, 8), lines=lines, budget=budget)
+
+
+def _splitting(m: int, n: int) -> Shape:
+    return Shape(m, n, cluster=(2, 2, 4))
+
+
+_DECODE = (narrow(8), narrow(16), narrow(32), narrow(64))
+_MIDDLE = (
+    _splitting(64, 64),
+    _splitting(64, 96),
+    _splitting(64, 128),
+    _splitting(128, 64),
+    _splitting(128, 96),
+    _splitting(128, 128),
+)
+_PREFILL = (
+    Shape(128, 256),
+    Shape(128, 224),
+    Shape(128, 192, "pingpong"),
+    Shape(128, 160, "pingpong"),
+    Shape(128, 128, "pingpong"),
+    Shape(256, 160),
+    Shape(256, 192),
+)
+
+
+def default_shapes(request: GemmRequest) -> list[Shape]:
+    if request.grouped:
+        large = Shape(256, 128) if request.scaling == "block" else Shape(128, 256)
+        return [*(shape._replace(cluster=(1, 1, 1)) for shape in _DECODE[:3]), Shape(64, 128), Shape(128, 128), large]
+    if request.dtype in FLOAT8 and request.precision == "full":
+        return [*_DECODE, *_MIDDLE, Shape(256, 128), Shape(128, 192), Shape(128, 160)]
+    if ITEMSIZE[request.dtype] == 1:
+        return [*_DECODE, *_MIDDLE, *_PREFILL[:5]]
+    return [*_DECODE, *_MIDDLE, *_PREFILL]

@@ -1,0 +1,14 @@
+"""How the warp-level GEMM spreads a tile over its warps. Planning and the kernel both use it."""
+
+from cubinet.schema import Design
+
+
+def warp_grid(design: Design) -> tuple[int, int]:
+    """Warps along M and along N, so that each has a piece as square as can be."""
+    (m, n, _), down, across = design.tile, 1, 1
+    while down * across < design.warps:
+        if m // down > n // across:
+            down *= 2
+        else:
+            across *= 2
+    return down, across

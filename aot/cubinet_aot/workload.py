@@ -1,0 +1,98 @@
+"""A manifest's `[[workload]]` entries: the calls that are worth tuning."""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cubinet.dtypes import FLOAT8, FLOATS
+from cubinet.errors import ArgumentError
+from cubinet.operations import DESCRIBERS, Recorder
+from cubinet.problems.gemm import MAX_EXTENT, GemmProblem
+from cubinet.problems.gemm_calls import ACTIVATIONS
+from cubinet.problems.view import View
+from cubinet.schema import SCALE_BLOCK
+from cubinet_aot.errors import ManifestError
+from cubinet_aot.manifest import MAX_VARIANTS, read_toml, tables, values_of
+from cubinet_aot.manifest_values import BadValue, Parser, extents, flag, number, word
+
+# Where a range of M is timed: at each size of tile, then at each half octave.
+_SAMPLES = (8, 16, 32, 64, 96, *(base << shift for shift in range(10) for base in (128, 192)))
+
+
+class Case(NamedTuple):
+    """One call. `n` counts the weight's rows, so with a gate it is twice the result's width."""
+
+    name: str
+    shape: tuple[int, int]
+    m: int
+    dtype: str = "bfloat16"
+    op: str = "linear"
+    bias: bool = False
+    activation: str = "none"
+    scaling: str = "row"
+    fast_accumulate: bool = False
+
+    def arguments(self) -> tuple[list[View | None], dict[str, Any]]:
+        """For the operation's method, with a view in place of each tensor."""
+        (n, k), m = self.shape, self.m
+        x, activation = View.dense((m, k), self.dtype), None if self.activation == "none" else self.activation
+        if self.op == "gated_linear":
+            return [x, View.dense((n, k), self.dtype)], {"activation": activation or "silu"}
+        bias = View.dense((n,), self.dtype if self.op == "linear" else "bfloat16") if self.bias else None
+        if self.op == "linear":
+            return [x, View.dense((n, k), self.dtype), bias], {"activation": activation}
+        blocks = -(-k // SCALE_BLOCK), -(-n // SCALE_BLOCK)
+        shapes = ((m, 1), (1, n)) if self.scaling == "row" else ((m, blocks[0]), blocks)
+        scales = [View.dense(shape, "float32") for shape in shapes]
+        return [x, View.of((k, n), (1, k), self.dtype), *scales, bias], {"fast_accumulate": self.fast_accumulate}
+
+    def problem(self) -> GemmProblem:
+        args, kwargs = self.arguments()
+        call = getattr(Recorder(), self.op)(*args, **kwargs)
+        return DESCRIBERS[self.op](call.tensors, call.options, {})  # type: ignore[return-value]
+
+
+def _m_values(value: Any) -> tuple[int, ...]:
+    extent = number(range(1, MAX_EXTENT + 1))
+    if not isinstance(value, dict):
+        if isinstance(value, str):
+            raise BadValue(f"{value!r:.80} is neither a number nor a range, written {{ from = 1, to = 512 }}")
+        return (extent(value),)
+    if set(value) != {"from", "to"} or extent(value["from"]) > extent(value["to"]):
+        raise BadValue("a range is written { from = 1, to = 512 }, smallest first")
+    return (*(m for m in _SAMPLES if value["from"] <= m < value["to"]), value["to"])
+
+
+_KEYS: dict[str, Parser] = {
+    "op": word("linear", "gated_linear", "scaled_gemm"),
+    "dtype": word(*FLOATS, *FLOAT8, "int8"),
+    "shape": extents((2,), "[4096, 1024] for N and K"),
+    "m": _m_values,
+    "bias": flag,
+    "activation": word("none", *ACTIVATIONS),
+    "scaling": word("row", "block"),
+    "fast_accumulate": flag,
+}
+
+
+def cases(manifests: Sequence[Path]) -> list[Case]:
+    found: list[Case] = []
+    for path in manifests:
+        for where, name, table in tables(read_toml(path), "workload", path):
+            axes = {key: values_of(where, _KEYS, key, value) for key, value in table.items()}
+            if missing := [key for key in ("shape", "m") if key not in axes]:
+                raise ManifestError(f"{where}: the key {missing[0]} is missing")
+            axes["m"] = sorted({m for values in axes["m"] for m in values})
+            first = len(found)
+            for values in itertools.product(*axes.values()):
+                found.append(Case(name, **dict(zip(axes, values, strict=True))))
+                if len(found) > MAX_VARIANTS:
+                    raise ManifestError(f"{where}: this takes the workloads past the limit of {MAX_VARIANTS} calls")
+            try:
+                for case in found[first:]:
+                    if case.m == axes["m"][-1]:
+                        case.problem()
+            except ArgumentError as error:
+                raise ManifestError(f"{where}: {error}") from error
+    return found
