@@ -1,0 +1,35 @@
+import pytest
+
+import cubinet
+from cubinet_aot import tune, tuning_files
+from cubinet_aot.errors import BuildError
+from cubinet_aot.workload import Case
+
+CASES = [
+    Case("layer", (768, 1024), 8, bias=True, activation="gelu"),
+    Case("layer", (768, 1024), 200, op="gated_linear"),
+    Case("layer", (768, 1024), 32, "float8_e4m3fn", "scaled_gemm"),
+    Case("layer", (768, 1024), 64, "float8_e4m3fn", "scaled_gemm", scaling="block"),
+]
+
+
+def quiet(done, total, name):
+    pass
+
+
+def test_tuning_writes_winners_and_resumes(kernels, tmp_path):
+    assert tune.tune(kernels, CASES[:1], tmp_path, False, quiet)[1] == 1
+    path, timed = tune.tune(kernels, CASES, tmp_path, False, quiet)
+    table = tuning_files.read(path)
+    assert timed == len(CASES) - 1 and table.gpu == kernels.device().name
+    labels = {artifact.name.rpartition("/")[2] for artifact in kernels.find()}
+    for case in CASES:
+        (row,) = table.problems[case.problem().tuning_key]
+        assert row.m == case.m and row.variant in labels and row.microseconds > 0
+
+
+def test_a_wrong_candidate_stops_the_tuning(kernels, tmp_path, monkeypatch):
+    honest = cubinet.Plan.__call__
+    monkeypatch.setattr(cubinet.Plan, "__call__", lambda *args, **kwargs: honest(*args, **kwargs).add_(1))
+    with pytest.raises(BuildError, match="is wrong for"):
+        tune.tune(kernels, CASES[:1], tmp_path, False, quiet)
