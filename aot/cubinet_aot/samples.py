@@ -53,6 +53,9 @@ class Trial:
             return [x.view(torch.uint8)[rows].view(x.dtype), weight, others[0][rows], *others[1:]]
         return [x[rows], weight, *others]
 
+    def with_weights(self, function: Callable[[torch.Tensor], Any], launch: int) -> Any:
+        return function(self.arguments(launch)[1])
+
     def contender(self, function: Callable[..., Any]) -> Contender:
         """`function` has the signature of the case's operation."""
         return lambda launch: function(*self.arguments(launch), out=self.out, **self.options)

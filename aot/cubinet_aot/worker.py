@@ -8,6 +8,7 @@ import traceback
 import msgspec
 
 from cubinet_aot.errors import BuildError
+from cubinet_aot.identity import artifact_id
 from cubinet_aot.job import Job, Outcome
 
 
@@ -21,7 +22,11 @@ def main() -> None:
 
     for line in sys.stdin.buffer:
         try:
-            outcome = Outcome(compile_job(msgspec.json.decode(line, type=Job)))
+            job = msgspec.json.decode(line, type=Job)
+            # A worker starts later than its build, and must not file new code under an old id.
+            if artifact_id(job.variant, job.toolchain) != job.id:
+                raise BuildError("Cubinet's source changed during the build; build again")
+            outcome = Outcome(compile_job(job))
         except (BuildError, OSError) as error:
             outcome = Outcome(error=str(error))
         except Exception:

@@ -23,7 +23,7 @@ def test_exact_on_small_integers(default, m, n, k, batch):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("layouts", itertools.product(LAYOUTS, repeat=3), ids="-".join)
+@pytest.mark.parametrize("layouts", [*itertools.product(LAYOUTS, repeat=3)], ids="-".join)
 def test_hopper_serves_every_layout_and_output(kernels, dtype, layouts):
     for batch, out_dtype in itertools.product([(), (3,)], [dtype, torch.float32]):
         a, b = (
@@ -58,7 +58,7 @@ def test_float32_keeps_full_precision_unless_tf32_is_allowed(default):
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.float16])
-@pytest.mark.parametrize("layouts", itertools.product(LAYOUTS, repeat=2), ids="-".join)
+@pytest.mark.parametrize("layouts", [*itertools.product(LAYOUTS, repeat=2)], ids="-".join)
 def test_warp_family_at_narrow_and_wide_access(kernels, dtype, layouts):
     low, high = {torch.uint8: (0, 256), torch.int8: (-128, 128), torch.float16: (-4, 5)}[dtype]
     a, b = (laid_out(torch.randint(low, high, (64, 64), device="cuda").to(dtype), layout) for layout in layouts)

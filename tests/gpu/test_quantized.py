@@ -44,7 +44,7 @@ def test_tensor_and_row_scales_in_any_mix(kernels, dtypes, out_dtype):
         assert_close(found, expected, 2e-5 if dtypes[0] == torch.int8 else 3e-3)
 
 
-@pytest.mark.parametrize("layouts", itertools.product(("row", "column"), repeat=2), ids="-".join)
+@pytest.mark.parametrize("layouts", [*itertools.product(("row", "column"), repeat=2)], ids="-".join)
 def test_block_scales_in_either_order(kernels, layouts):
     for m, n, k in ((1, 192, 256), (21, 2112, 1040), (333, 576, 400)):
         a, b, bias = quantized(m, k), quantized(n, k).T, normal(n, scale=0.1)

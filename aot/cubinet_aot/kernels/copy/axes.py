@@ -69,7 +69,9 @@ def _advance(axis: Axis, positions: Sequence[Any], offsets: cute.Tensor, present
 @cute.jit
 def _walk(axes: Axes, depth: cutlass.Constexpr[int], indices: Any, offsets: cute.Tensor, present: cute.Tensor) -> None:
     axis = axes.axes[depth]
-    if cutlass.const_expr(depth + 1 == len(axes.axes)) or axes.rank <= depth + 1:
+    if cutlass.const_expr(depth + 1 == len(axes.axes)):
+        _advance(axis, indices, offsets, present)
+    elif axes.rank <= depth + 1:
         _advance(axis, indices, offsets, present)
     else:
         parts = [split(index, axis.extent, axes.divisors[depth]) for index in indices]

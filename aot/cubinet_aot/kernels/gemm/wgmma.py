@@ -85,7 +85,14 @@ class MainLoop:
         when_issued()
         warpgroup.wait_group(0)
         ring.release(previous, reader.peer, reader.releases)
-        return sums
+        return self._widened(sums)
+
+    def _widened(self, sums: cute.Tensor) -> cute.Tensor:
+        if self.accumulator.width == 32:
+            return sums
+        wide = cute.make_rmem_tensor(sums.shape, Float32)
+        wide.store(sums.load().to(Float32))
+        return wide
 
     @cute.jit
     def _run_promoting(

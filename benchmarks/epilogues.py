@@ -1,0 +1,44 @@
+"""Fused bias + GELU and the SiLU gate, beside our plain GEMM, eager torch and `torch.compile` with autotuning."""
+
+import torch
+from torch.nn import functional
+
+from benchmarks.report import LINEAR_SHAPES, SHAPES, Report
+from cubinet_aot.samples import Trial
+from cubinet_aot.workload import Case
+
+COMPILED = [(2048, (6144, 1024)), (2048, (6144, 4096))]
+
+
+def bias_gelu(x, weight, bias):
+    return functional.gelu(functional.linear(x, weight, bias))
+
+
+def gate(x, weight):
+    gates, ups = functional.linear(x, weight).chunk(2, -1)
+    return functional.silu(gates) * ups
+
+
+def measure(report: Report, name: str, case: Case) -> None:
+    trial, (n, k) = Trial(case), case.shape
+    plain = torch.empty(case.m, n, dtype=torch.bfloat16, device="cuda")
+    contenders = {
+        "cubinet": trial.contender(getattr(report.kernels, case.op)),
+        "plain": lambda launch: report.kernels.linear(*trial.arguments(launch)[:2], out=plain),
+        "eager": trial.peers()[0],
+    }
+    if report.compiles and (case.m, case.shape) in COMPILED:
+        compiled = torch.compile(bias_gelu if case.bias else gate, mode="max-autotune-no-cudagraphs", dynamic=False)
+        contenders["compiled"] = lambda launch: compiled(*trial.arguments(launch))
+    report.measure(contenders, trial.launches, epilogue=name, m=case.m, n=n, k=k)
+
+
+if __name__ == "__main__":
+    report = Report("epilogues", __doc__)
+    for name, options in {"bias + gelu": {"bias": True, "activation": "gelu"}, "gate": {"op": "gated_linear"}}.items():
+        for shape in LINEAR_SHAPES:
+            for m in SHAPES["m"]["prefill"]:
+                measure(report, name, Case("", shape, m, **options))
+        for peer in ("plain", "eager", "compiled"):
+            report.ratio(f"{name}, to {peer}", peer, lambda row: row["epilogue"] == name)
+    report.write()

@@ -1,0 +1,103 @@
+"""What a call costs the host, and how soon a new process has its first result."""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import tvm_ffi
+from torch.nn import functional
+
+import cubinet
+from benchmarks.report import Report
+from cubinet_aot.samples import random
+
+FIRST_RESULT = """
+import sys, time, torch, tvm_ffi
+a, b = (torch.randn(512, 512, device="cuda").bfloat16() for _ in range(2))
+torch.cuda.synchronize()
+start = time.perf_counter()
+if sys.argv[1:]:
+    import cubinet
+    cubinet.load(*sys.argv[1:]).gemm(a, b)
+else:
+    a @ b
+torch.cuda.synchronize()
+print((time.perf_counter() - start) * 1e6)
+"""
+
+
+def host_times(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+    """In bursts short enough that the launch queue never fills."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(41):
+        for name, call in calls.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(200):
+                call()
+            times[name].append((time.perf_counter() - start) / 200 * 1e6)
+    return {name: round(statistics.median(each), 2) for name, each in times.items()}
+
+
+def cached_calls(report: Report) -> dict[str, float]:
+    kernels, x, weight, out = (
+        report.kernels,
+        random((256, 512), "bfloat16"),
+        random((512, 512), "bfloat16"),
+        random((256, 512), "bfloat16"),
+    )
+    b, row, bias = weight.T, x[:8], weight[0]
+    plan = kernels.plan("gemm", x, b, out=out)
+    library = next(path for bundle in report.bundles if (path := Path(bundle, plan.artifact.id, "kernel.so")).exists())
+    module = tvm_ffi.load_module(str(library))
+    entry, integers, stream = (
+        module["launch"],
+        tvm_ffi.Array(tuple(plan.schedule)),
+        torch.cuda.current_stream().cuda_stream,
+    )
+    a3, b3, out3 = x[None], b[None], out[None]
+    return host_times({
+        "bare TVM-FFI": lambda: entry(a3, b3, out3, integers, stream, 0, 0, 0),
+        "gemm(out=)": lambda: kernels.gemm(x, b, out=out),
+        "plan(out=)": lambda: plan(x, b, out=out),
+        "torch.mm(out=)": lambda: torch.mm(x, b, out=out),
+        "linear": lambda: kernels.linear(row, weight),
+        "F.linear": lambda: functional.linear(row, weight),
+        "linear with bias": lambda: kernels.linear(row, weight, bias),
+        "F.linear with bias": lambda: functional.linear(row, weight, bias),
+        "copy(out=)": lambda: kernels.copy(x, out=out),
+        "Tensor.copy_": lambda: out.copy_(x),
+    })  # fmt: skip
+
+
+def new_shapes(report: Report) -> float:
+    kernels, x, weight = (
+        cubinet.load(*report.bundles),
+        random((4096, 1024), "bfloat16"),
+        random((3072, 1024), "bfloat16"),
+    )
+    times = []
+    for rows in [x[:m] for m in (*range(1, 300), *range(300, 4096, 13))]:
+        start = time.perf_counter()
+        kernels.linear(rows, weight)
+        times.append((time.perf_counter() - start) * 1e6)
+    return round(statistics.median(times), 1)
+
+
+def first_result(*bundles: str) -> float:
+    return round(
+        float(subprocess.run([sys.executable, "-c", FIRST_RESULT, *bundles], capture_output=True, check=True).stdout)
+    )
+
+
+if __name__ == "__main__":
+    report = Report("host", __doc__)
+    report.summary = cached_calls(report) | {"linear, a new shape": new_shapes(report)}
+    report.summary |= {"first result": first_result(report.bundles[0]), "first result, cuBLAS": first_result()}
+    print(json.dumps(report.summary, indent=1))
+    report.write()

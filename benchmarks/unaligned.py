@@ -1,0 +1,44 @@
+"""GEMMs that TMA cannot take as they are, and the warp-level family on aligned ones, beside cuBLAS."""
+
+import torch
+
+from benchmarks.report import SHAPES, Report
+from cubinet_aot.samples import Trial, random
+from cubinet_aot.timing import launches_for
+from cubinet_aot.workload import Case
+
+
+def vocabularies(report: Report) -> None:
+    for n, k in SHAPES["unaligned"]:
+        for m in (1, 16, 64, 256, 1024, 4097):
+            trial, aligned = Trial(Case("", (n, k), m)), Trial(Case("", (round(n / 8) * 8, k), m))
+            contenders = {"cublas": trial.peers()[0], "cubinet": trial.contender(report.kernels.linear)}
+            contenders["aligned"] = aligned.contender(report.kernels.linear)
+            report.measure(contenders, trial.launches, kind="vocabulary", m=m, n=n, k=k)
+    report.ratio("unaligned N from M = 16, to cuBLAS", "cublas", lambda row: row["m"] >= 16)
+    report.ratio("unaligned N, to the nearest aligned N", "aligned", lambda row: True)
+
+
+def product(report: Report, kind: str, a: torch.Tensor, b: torch.Tensor, ours=None) -> None:
+    (m, k), n = a.shape, b.shape[1]
+    out, ours = torch.empty(m, n, dtype=a.dtype, device="cuda"), ours or report.kernels.gemm
+    contenders = {"cublas": lambda _: torch.mm(a, b, out=out), "cubinet": lambda _: ours(a, b, out=out)}
+    report.measure(contenders, launches_for(5 + m * n * k / 1e8), kind=kind, m=m, n=n, k=k)
+
+
+if __name__ == "__main__":
+    report = Report("unaligned", __doc__)
+    vocabularies(report)
+    for m, n, k in ((16, 4096, 4096), (64, 256, 256), (256, 1024, 1024), (1024, 4096, 1024), (4096, 4096, 4096)):
+        product(report, "odd K", random((m, k + 1), "bfloat16"), random((n, k + 1), "bfloat16").T)
+        offset = random((m * k + 1,), "bfloat16")[1:].view(m, k)
+        product(report, "offset", offset, random((n, k), "bfloat16").T)
+        product(report, "float32", random((m, k), "float32"), random((n, k), "float32").T)
+        product(report, "row-major B", random((m, k), "bfloat16"), random((k, n), "bfloat16"))
+    for size in (4096, 8192):
+        a, b = random((size, size), "bfloat16"), random((size, size), "bfloat16").T
+        artifact = report.kernels.find("gemm", a, b, where=lambda each: each.family == "warp")[0]
+        product(report, "warp-level", a, b, report.kernels.plan("gemm", a, b, artifact=artifact))
+    for kind in ("odd K", "offset", "float32", "row-major B", "warp-level"):
+        report.ratio(f"{kind}, to cuBLAS", "cublas", lambda row: row["kind"] == kind)
+    report.write()
