@@ -38,15 +38,15 @@ def variants(request: GemmRequest) -> Iterator[Variant]:
 
 def _variant(request: Any, tile: tuple[int, ...]) -> Variant:
     size, out_size, alignment = ITEMSIZE[request.dtype], ITEMSIZE[request.out_dtype], request.alignment or 16
-    # A narrow access takes an instruction for a few bytes, so its stages are half as deep.
-    m, n, k = (*tile, (_LINE if alignment >= 4 else _LINE // 2) // size)[:3]
+    transposes_slowly = size != 2 and (request.a_layout == "column" or request.b_layout == "row")
+    # Where each instruction moves only a few bytes, stages are half as deep.
+    m, n, k = (*tile, (_LINE // 2 if alignment < 4 or (transposes_slowly and size == 1) else _LINE) // size)[:3]
     require(
         {m, n} <= {16, 32, 64, 128, 256} and n >= 64, "needs a tile's M and N to be powers of two, 16 and 64 to 256"
     )
     require(k * size in (64, 128, 256), "needs the tile's K to span 64, 128 or 256 bytes")
     require(request.a_layout != "column" or m * size >= 64, "needs a taller tile for column-major A")
     uses_tensor_cores = request.dtype != "float32" or request.precision == "tf32"
-    transposes_slowly = size != 2 and (request.a_layout == "column" or request.b_layout == "row")
     per_warp = 64 * 64 if uses_tensor_cores and alignment == 16 and not transposes_slowly else 64 * 32
     warps = max(4, m * n // per_warp)
     require(warps <= 8, f"has too few registers for a {m} × {n} tile")
