@@ -17,14 +17,20 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 BUILD := $(BIN)/cubinet build --cuda $(CUDA) --cache $(CACHE)
 
-.PHONY: artifacts test lint test-bundle clean
+.PHONY: artifacts test lint test-bundle test-bundle-cu12 clean
 
 artifacts: $(VENV)/.build
 	$(BUILD) $(MANIFEST) -o $(BUNDLE)
 
 # What the GPU tests and the benchmarks need besides the default bundle.
-test-bundle: $(VENV)/.build
+test-bundle: $(VENV)/.dev
 	$(BUILD) tests/gpu/*.toml examples/*.toml manifests/quantized.toml manifests/moe.toml -o build/test-bundle
+
+# For tests/gpu/test_cuda12.py: a CUDA 12 bundle, and the runtime that a CUDA 13 torch does not bring.
+test-bundle-cu12:
+	$(MAKE) artifacts CUDA=12 MANIFEST=tests/gpu/cuda12/small.toml BUNDLE=build/cuda12/bundle
+	mkdir -p build/cuda12/lib
+	cp .venv-cu12/lib/python3*/site-packages/nvidia/cuda_runtime/lib/libcudart.so.12 build/cuda12/lib
 
 test: lint artifacts test-bundle
 	$(BIN)/pytest

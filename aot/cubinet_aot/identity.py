@@ -45,6 +45,8 @@ def source_digests(family: str) -> dict[str, str]:
         if (module := pending.pop()) not in digests and (parsed := _parsed(module)):
             digests[module] = parsed[0]
             pending += parsed[1]
+    if fingerprint := FAMILIES[family].fingerprint:
+        digests["foreign"] = fingerprint()
     return digests
 
 

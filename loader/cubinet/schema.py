@@ -46,6 +46,7 @@ class Design(Struct, frozen=True, omit_defaults=True):
     swap: bool = False  # computes the transposed product, so that N fills the instruction's rows
     store: Literal["direct", "staged", "tma"] = "direct"
     fragment: tuple[int, int] = (0, 0)  # the (M, N) piece of `out` that a warp finishes in one step
+    two_cta: bool = False  # two blocks of the cluster share each tile, half of its M each
 
 
 class Schedule(NamedTuple):

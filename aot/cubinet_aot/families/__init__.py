@@ -1,11 +1,14 @@
 """The kernel families, as planning sees them: which variants each can build."""
 
-from cubinet_aot.families import copy, hopper, warp
+from cubinet_aot.families import copy, hopper, operators, warp
 from cubinet_aot.families.request import Family
 
 FAMILIES = {
     "hopper": Family("gemm", "cubinet_aot.kernels.gemm.hopper:HopperGemm", hopper.variants),
     "warp": Family("gemm", "cubinet_aot.kernels.gemm.warp:WarpGemm", warp.variants),
+    "operators": Family(
+        "gemm", "cubinet_aot.kernels.gemm.operators:OperatorsGemm", operators.variants, operators.fingerprint
+    ),
     "rows": Family("copy", "cubinet_aot.kernels.copy.rows:RowCopy", copy.rows),
     "transpose": Family("copy", "cubinet_aot.kernels.copy.transpose:TransposeCopy", copy.transposes),
     "channels": Family("copy", "cubinet_aot.kernels.copy.channels:ChannelCopy", copy.channels),

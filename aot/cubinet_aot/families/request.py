@@ -55,3 +55,4 @@ class Family(NamedTuple):
     op: str
     kernel: str
     variants: Callable[[Any], Iterable[Variant]]
+    fingerprint: Callable[[], str] | None = None  # of another package's source that it compiles
