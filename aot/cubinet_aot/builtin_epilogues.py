@@ -14,6 +14,11 @@ def _plus(x: Any, operand: Any) -> Any:
     return if_given(operand, lambda value: x + value, x)
 
 
+def _plus_row(x: Any, row: Any) -> Any:
+    """A row has few distinct values, so adding zeros costs less than a branch around the additions."""
+    return x + if_given(row, lambda value: value, -0.0)
+
+
 def _activated(x: Any, choice: Any) -> Any:
     return switch(choice, none=x, relu=relu(x), gelu=gelu(x), gelu_tanh=gelu_tanh(x), silu=silu(x))
 
@@ -35,7 +40,7 @@ def residual(accum: Any, residual: Any) -> Any:
 
 @epilogue(bias=_BIAS, activation=_ACTIVATION, residual=_RESIDUAL)
 def linear(accum: Any, bias: Any, activation: Any, residual: Any) -> Any:
-    return _plus(_activated(_plus(accum, bias), activation), residual)
+    return _plus(_activated(_plus_row(accum, bias), activation), residual)
 
 
 @epilogue(alpha=Scalar(), beta=Scalar(), C=Full("out", optional=True))

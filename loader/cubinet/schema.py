@@ -126,6 +126,7 @@ class Variant(Struct, frozen=True, kw_only=True, omit_defaults=True):
     design: Design
     accumulator: str | None = None
     precision: Precision = "full"
+    max_k: int | None = None  # a power of two
     block_scaled: bool = False
     grouped: bool = False
     epilogue: Graph | None = None

@@ -10,9 +10,9 @@ _WARPS = 8
 _MOST_SHARED_MEMORY = 96 * 1024
 # By the destination's element size: for aligned tensors, then for any.
 _TILES = {
-    1: ([(128, 128)], [(128, 128), (32, 32)]),
-    2: ([(128, 128), (64, 64)], [(64, 64), (32, 32)]),
-    4: ([(64, 64), (32, 32)], [(64, 64), (32, 32)]),
+    1: ([(128, 256), (64, 32)], [(128, 256), (32, 32)]),
+    2: ([(128, 128), (32, 32)], [(64, 64), (16, 16)]),
+    4: ([(64, 64), (32, 32)], [(64, 32), (16, 16)]),
     8: ([(32, 32)], [(32, 32)]),
 }
 
@@ -55,7 +55,7 @@ def transposes(request: CopyRequest) -> Iterator[Variant]:
     size = ITEMSIZE[target]
     aligned, loose = ([request.tile], [request.tile]) if request.tile else _TILES[size]
     if source != target and not request.tile:
-        aligned, loose = aligned[:1], [(64, 64)]
+        aligned, loose = [(128, 128) if size < 4 else (64, 64)], [(64, 32)]
     for tile in [*aligned, *loose]:
         require(
             all(side in (16, 32, 64, 128, 256) for side in tile),

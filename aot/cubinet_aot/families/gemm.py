@@ -55,7 +55,9 @@ def fragment_columns(width: int, widest: int) -> int:
     return next(count for count in (64, 32, 16, 8) if count <= widest and width % count == 0)
 
 
-def gemm_variant(request: GemmRequest, family: str, operands: Sequence[Operand], design: Design) -> Variant:
+def gemm_variant(
+    request: GemmRequest, family: str, operands: Sequence[Operand], design: Design, max_k: int | None = None
+) -> Variant:
     return Variant(
         op="gemm",
         family=family,
@@ -64,6 +66,7 @@ def gemm_variant(request: GemmRequest, family: str, operands: Sequence[Operand],
         design=design,
         accumulator=request.accumulator,
         precision=request.precision,
+        max_k=max_k,
         block_scaled=request.scaling == "block",
         grouped=request.grouped,
         epilogue=request.epilogue,

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from cubinet.dtypes import FLOAT8, ITEMSIZE
-from cubinet.schema import SCALE_BLOCK, Design, Operand, Variant
+from cubinet.schema import Design, Operand, Variant
 from cubinet_aot.builtin_epilogues import is_users
 from cubinet_aot.families.gemm import completed, fragment_columns, gemm_variant, is_gated, those_possible
 from cubinet_aot.families.hopper_memory import CAPACITY, SharedMemory
@@ -16,6 +16,7 @@ from cubinet_aot.families.request import GemmRequest, Unsupported, require
 
 _LINE = 128
 _MOST_STAGES = 16
+_MAX_K = {"int8": 2**16, "uint8": 2**15}  # WGMMA saturates where integer sums should wrap
 _MOST_ACCUMULATORS = 192  # registers for each thread
 
 
@@ -60,7 +61,6 @@ def _design(request: Any, shape: Shape) -> tuple[Design, int]:
     require(cluster[1] == 1 or m % 16 == 0, "shares A only in tiles whose M is a multiple of 16")
     require(teams == 1 or cluster[2] == 1, "splits K only in the cooperative schedule")
     require(not request.grouped or teams == cluster[2] == 1, "runs groups cooperatively, without splitting K")
-    require(request.scaling != "block" or SCALE_BLOCK % n == 0, "needs a tile to lie within one block scale of B")
     store: Any = "direct" if is_narrow or request.out_layout == "any" or (is_gated(request) and swap) else "tma"
     if store == "tma" and (request.out_alignment or 16) < 16:
         store = "staged"
@@ -77,7 +77,10 @@ def _variant(request: Any, shape: Shape) -> Variant:
     pressures = (accumulators > 128) + gated + is_users(request.epilogue) if request.epilogue else 0
     widest = min(_LINE // out_size, max(64 >> pressures, 32 if store == "staged" else 16))
     columns = fragment_columns(m if swap else n // (1 + gated), widest)
-    require(store != "staged" or accumulators <= 128, "has too few registers for an unaligned output in this tile")
+    require(
+        store != "staged" or accumulators <= 128 or not request.epilogue,
+        "has too few registers for an unaligned output in this tile",
+    )
     require(store != "staged" or columns >= 32, "needs a wider tile for an unaligned gated output")
     design = replace(design, fragment=(columns, 8 if gated else 16) if swap else (16, columns))
 
@@ -92,7 +95,7 @@ def _variant(request: Any, shape: Shape) -> Variant:
     operands = (Operand(request.dtype, request.a_layout, 16), Operand(request.b_dtype, request.b_layout, 16), out)
     most = min(_MOST_STAGES, CAPACITY // ((m + n) * k * ITEMSIZE[request.dtype]))
     for stages in [request.stages] if request.stages else range(most, 1, -1):
-        variant = gemm_variant(request, "hopper", operands, replace(design, stages=stages))
+        variant = gemm_variant(request, "hopper", operands, replace(design, stages=stages), _MAX_K.get(request.dtype))
         memory = SharedMemory(variant)
         if memory.fits and (request.stages or memory.size <= shape.budget * 1024):
             return variant

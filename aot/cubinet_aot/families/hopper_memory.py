@@ -29,7 +29,7 @@ class SharedMemory:
         buffer = rows * columns * ITEMSIZE[operands["out"].dtype]
         tile_warps = design.warps // (2 if design.schedule == "pingpong" else 1)
         steps = m * n // (rows * columns * tile_warps * (2 if variant.epilogue and variant.epilogue.gated else 1))
-        self.scale_bytes = k // SCALE_BLOCK * (4 * m + 16) * variant.block_scaled  # in each stage
+        self.scale_bytes = k // SCALE_BLOCK * (4 * m + 32) * variant.block_scaled  # in each stage
         taken = self.staging + design.stages * self.scale_bytes + _BARRIERS
         room = min(_STAGING_PER_WARP, (CAPACITY - taken) // design.warps)
         most = {"direct": 0, "staged": 1, "tma": max(2, room // buffer)}[design.store]

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cubinet.dtypes import FLOAT8, ITEMSIZE
+from cubinet.dtypes import FLOAT8
 from cubinet_aot.families.request import GemmRequest
 
 
@@ -22,36 +22,22 @@ def narrow(m: int, n: int = 64, lines: int = 2, budget: int = 112) -> Shape:
     return Shape(m, n, cluster=(1, 1, 8), lines=lines, budget=budget)
 
 
-def _splitting(m: int, n: int) -> Shape:
-    return Shape(m, n, cluster=(2, 2, 4))
+def _splitting(m: int, n: int, lines: int = 1) -> Shape:
+    return Shape(m, n, cluster=(2, 2, 4), lines=lines)
 
 
-_DECODE = (narrow(8), narrow(16), narrow(32), narrow(64))
-_MIDDLE = (
-    _splitting(64, 64),
-    _splitting(64, 96),
-    _splitting(64, 128),
-    _splitting(128, 64),
-    _splitting(128, 96),
-    _splitting(128, 128),
-)
-_PREFILL = (
-    Shape(128, 256),
-    Shape(128, 224),
-    Shape(128, 192, "pingpong"),
-    Shape(128, 160, "pingpong"),
-    Shape(128, 128, "pingpong"),
-    Shape(256, 160),
-    Shape(256, 192),
-)
+_DECODE = [narrow(8), narrow(16), narrow(32)]
+_MIDDLE = [_splitting(64, 64, 2), _splitting(64, 96, 2), _splitting(64, 128), _splitting(64, 192)]
+_MIDDLE += [_splitting(128, n) for n in (64, 96, 128, 160, 192)]
+_PREFILL = [Shape(128, 224), Shape(128, 256), Shape(256, 160), *(Shape(128, n, "pingpong") for n in (128, 160, 192))]
 
 
 def default_shapes(request: GemmRequest) -> list[Shape]:
     if request.grouped:
-        large = Shape(256, 128) if request.scaling == "block" else Shape(128, 256)
-        return [*(shape._replace(cluster=(1, 1, 1)) for shape in _DECODE[:3]), Shape(64, 128), Shape(128, 128), large]
+        decode = [shape._replace(cluster=(1, 1, 1)) for shape in _DECODE]
+        largest = Shape(256, 128) if request.scaling == "block" else Shape(128, 256)
+        return [*decode, Shape(64, 128), Shape(128, 128), Shape(128, 192), largest]
     if request.dtype in FLOAT8 and request.precision == "full":
-        return [*_DECODE, *_MIDDLE, Shape(256, 128), Shape(128, 192), Shape(128, 160)]
-    if ITEMSIZE[request.dtype] == 1:
-        return [*_DECODE, *_MIDDLE, *_PREFILL[:5]]
+        # A second set of accumulators leaves no room for the largest tiles.
+        return [*_DECODE, *_MIDDLE, Shape(256, 128)]
     return [*_DECODE, *_MIDDLE, *_PREFILL]

@@ -20,7 +20,7 @@ _LINE = 128
 def variants(request: GemmRequest) -> Iterator[Variant]:
     require(request.dtype not in FLOAT8, "takes no float8")
     require(not request.grouped, "takes no groups")
-    require(request.schedule != "pingpong", "has only the cooperative schedule")
+    require(request.schedule is None, "has no schedule to choose")
     require(set(request.cluster or ()) <= {1}, "has no clusters")
     request, size = completed(request), ITEMSIZE[request.dtype]
     if "any" in (request.a_layout, request.b_layout) or (request.alignment or 16) <= size:
@@ -55,7 +55,7 @@ def _variant(request: Any, tile: tuple[int, ...]) -> Variant:
     stages = request.stages or (2 if alignment < 4 else max(2, min(3 if stage > 16384 else 4, capacity // stage)))
     require(stages * stage <= capacity, f"has too little shared memory on {request.arch} for a {m} × {n} × {k} tile")
 
-    design = Design((m, n, k), "cooperative", warps, stages, store="staged")
+    design = Design((m, n, k), "tiled", warps, stages, store="staged")
     width = n // warp_grid(design)[1] // (1 + is_gated(request))
     require(width >= 16, "needs a wider tile for a gate")
     widest = min(_LINE // out_size, 16 if is_users(request.epilogue) else 32 if request.epilogue else 64)

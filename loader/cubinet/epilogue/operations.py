@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 LOG2_E = math.log2(math.e)
-# Coefficients of log2(Φ(-x)) for x >= 0, lowest first; Φ(-x) comes out within 1e-7. The last is
-# negative, so the tail falls to zero without a clamp.
+# Coefficients of log2(Φ(-x)) for x >= 0, lowest first. The last is negative, so the tail falls to zero
+# without a clamp. Φ comes out within 4e-8, or within 2e-6 from the short one, for results of 16 bits.
 _NORMAL_TAIL = (
     -1.0, -1.15110818, -0.459173153, -0.0526283125, 0.00728778211, -0.00033093345, -9.82515617e-05,
     1.96563434e-05, -1.12393162e-06,
 )  # fmt: skip
+_SHORT_NORMAL_TAIL = (-1.0, -1.15103813, -0.459570307, -0.0520225582, 0.0070589122, -0.000451409565)
 
 
 class Operation(NamedTuple):
@@ -32,8 +33,8 @@ def _logistic(gpu: Any, exponent: Any) -> Any:
 
 def _gelu(gpu: Any, x: Any) -> Any:
     size = gpu.abs(x)
-    exponent: Any = _NORMAL_TAIL[-1]
-    for coefficient in reversed(_NORMAL_TAIL[:-1]):
+    exponent, *coefficients = reversed(_NORMAL_TAIL if gpu.keeps_float32 else _SHORT_NORMAL_TAIL)
+    for coefficient in coefficients:
         exponent = gpu.fma(exponent, size, coefficient)
     tail = gpu.exp2(exponent)
     return x * gpu.where(x < 0.0, tail, 1.0 - tail)

@@ -13,6 +13,7 @@ from cubinet.problems.view import MAX_ALIGNMENT, Access, View
 from cubinet.schema import Artifact, Operand, group_name, partial_counts
 
 MAX_EXTENT = 2**31 - 2**16  # leaves room for a cluster of tiles past the edge
+_LEAST_MAX_K = 2**15
 MAX_RESULT = 2**38  # keeps the count of the smallest tiles in 31 bits
 # With their switches off these built-ins change nothing, so each can stand in for one that does less.
 LINEAR_EPILOGUES = {
@@ -48,6 +49,7 @@ class Traits(NamedTuple):
     b: Access
     out: Access
     mode: Mode
+    k_ceiling: int  # the next power of two, where an artifact might have a limit below it
 
 
 class GemmProblem(Problem):
@@ -73,7 +75,9 @@ class GemmProblem(Problem):
             raise ArgumentError(f"the {self} is too large: the limits are {limits}")
         self.group = group_name("gemm", a.dtype, out.dtype)
         inputs = self._replace_with_zeros() if self.k == 0 else (Access.of(a), Access.of(b))
-        self.traits = Traits(inputs[0], inputs[1], Access.of(out), mode)
+        self.traits = Traits(
+            inputs[0], inputs[1], Access.of(out), mode, max(_LEAST_MAX_K, 1 << (self.k - 1).bit_length())
+        )
 
     def _replace_with_zeros(self) -> list[Access]:
         """With K = 0, one line of zeros, repeated, gives the same sums, and the epilogue runs as always."""
@@ -100,6 +104,8 @@ class GemmProblem(Problem):
             reasons.append(f"it has the lower precision {artifact.precision!r}, which the call did not allow")
         if (name := artifact.epilogue.name if artifact.epilogue else "none") not in mode.epilogues:
             reasons.append(f"its epilogue is {name!r}, and the call needs {mode.epilogues[0]!r}")
+        if artifact.max_k is not None and artifact.max_k < self.traits.k_ceiling:
+            reasons.append(f"it needs K to be at most {artifact.max_k}")
         if artifact.block_scaled != mode.block_scaled:
             reasons.append("it needs block scales" if artifact.block_scaled else "it takes no block scales")
         if artifact.grouped != mode.grouped:
@@ -112,7 +118,7 @@ class GemmProblem(Problem):
     @property
     def tuning_key(self) -> str:
         """All that its speed depends on, but M."""
-        a, b, out, mode = self.traits
+        a, b, out, mode, _ = self.traits
         count = f"{self.b.shape[0]}x" if self.b.shape[0] != 1 else ""
         layouts = "rc"[not a.row] + "rc"[b.column > 0] + "rc"[not out.row]
         flags = mode.accumulator, mode.precision != "full" and mode.precision, mode.block_scaled and "block"
@@ -156,7 +162,7 @@ class GemmProblem(Problem):
         return other, moved
 
     def manifest_entry(self) -> dict[str, Any]:
-        a, b, out, mode = self.traits
+        a, b, out, mode, _ = self.traits
         entry: dict[str, Any] = {"dtype": a.dtype}
         alignments = []
         for name, access, usual in (("a", a, "row"), ("b", b, "column"), ("out", out, "row")):

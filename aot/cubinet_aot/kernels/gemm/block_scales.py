@@ -3,9 +3,12 @@
 They come by `cp.async`, an element at a time, so any strides will do and M needs no padding.
 """
 
+import math
+from collections.abc import Callable
 from typing import Any
 
-from cutlass import Float32, Int32, cute
+import cutlass
+from cutlass import Float32, Int32, Int64, cute
 
 from cubinet.schema import SCALE_BLOCK
 from cubinet_aot.kernels import ptx
@@ -16,39 +19,47 @@ _SHIFT = SCALE_BLOCK.bit_length() - 1
 
 
 class BlockScales:
+    """In a stage, each 128 of K has A's scales for the tile's rows, then B's for each segment of its columns."""
+
     def __init__(self, gemm: Gemm, stage_bytes: int) -> None:
-        self.oriented, self.swap, self.tile_m = gemm.oriented, gemm.design.swap, gemm.design.tile[0]
+        self.oriented, self.swap, (self.tile_m, tile_n, _) = gemm.oriented, gemm.design.swap, gemm.design.tile
         self.blocks, self.stage_bytes = gemm.tile_k // SCALE_BLOCK, stage_bytes
         self.block_bytes = stage_bytes // self.blocks
+        self.segment = math.gcd(tile_n, SCALE_BLOCK)  # columns that share a scale, wherever the tile starts
+        self.segments = tile_n // self.segment
 
-    def load(self, scales: Scales, tile: Tile, k: Int32, depth: Int32, target: Int32, barrier: Int32) -> None:
-        """By a whole warp. Scales past an edge are zero."""
+    def filler(self, scales: Scales, depth: Int32, base: Int32, tile: Tile) -> Callable[[Int32, Int32, Int32], None]:
+        """For a whole warp to load the tile's scales with. Past K they are zero."""
         lane = cute.arch.lane_idx()
         (m, n), (m_end, n_end) = self.oriented(tile.p, tile.q), self.oriented(tile.p_end, tile.q_end)
+        rows, column = cutlass.min(m_end - m, self.tile_m) - lane, n + lane * self.segment
+        first_a, first_b = scales.a.at(tile.batch, m + lane), scales.b.at(tile.group, None, column >> _SHIFT)
         copy = "@$3 cp.async.ca.shared.global [$0], [$1], 4, $2;"
-        for block in range(self.blocks):
-            index, inside, first = (
-                (k >> _SHIFT) + block,
-                depth - k > block * SCALE_BLOCK,
-                target + block * self.block_bytes,
-            )
-            for row in range(0, self.tile_m, 32):
-                size = ptx.select(inside & (m + lane + row < m_end), 4, 0)
-                address = scales.a.at(tile.batch, m + lane + row, index)
-                ptx.asm(copy, first + (lane + row) * 4, address, size, lane + row < self.tile_m)
-            size = ptx.select(inside & (n < n_end), 4, 0)
-            ptx.asm(copy, first + self.tile_m * 4, scales.b.at(tile.group, index, n >> _SHIFT), size, lane == 0)
-        ptx.asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", barrier)
+
+        def fill(k: Int32, stage: Int32, barrier: Int32) -> None:
+            for block in range(self.blocks):
+                index, size = Int64((k >> _SHIFT) + block), ptx.select(depth - k > block * SCALE_BLOCK, 4, 0)
+                target = base + stage * self.stage_bytes + block * self.block_bytes + lane * 4
+                address = first_a + index * scales.a.q_stride
+                for row in range(0, self.tile_m, 32):
+                    ptx.asm(copy, target + row * 4, address, size, rows > row)
+                    address += scales.a.p_stride * 32
+                address = first_b + index * scales.b.p_stride
+                ptx.asm(copy, target + self.tile_m * 4, address, size, (lane < self.segments) & (column < n_end))
+            ptx.asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", barrier)
+
+        return fill
 
     def factors(self, stage: Int32, block: int, row: Int32, count: int) -> list[Any]:
         """For each of a thread's `count` values in the 16 rows from `row`."""
         lane, first = cute.arch.lane_idx(), stage + block * self.block_bytes
-        weight = ptx.load(first, 4, self.tile_m * 4)[0].bitcast(Float32)
         if self.swap:
-            words = [word for i in range(count // 4) for word in ptx.load(first + (lane & 3) * 8, 8, i * 32)]
-            indices = [i // 4 * 2 + i % 2 for i in range(count)]
+            of_a = [word for i in range(count // 4) for word in ptx.load(first + (lane & 3) * 8, 8, i * 32)]
+            of_b = ptx.load(first + row // self.segment * 4, 4, self.tile_m * 4)
+            pairs = [(i // 4 * 2 + i % 2, 0) for i in range(count)]
         else:
-            words = [ptx.load(first + (row + (lane >> 2)) * 4, 4, offset)[0] for offset in (0, 32)]
-            indices = [i // 2 % 2 for i in range(count)]
-        products = [word.bitcast(Float32) * weight for word in words]
-        return [products[i] for i in indices]
+            of_a = [ptx.load(first + (row + (lane >> 2)) * 4, 4, offset)[0] for offset in (0, 32)]
+            of_b = [ptx.load(first, 4, (self.tile_m + i) * 4)[0] for i in range(self.segments)]
+            pairs = [(i // 2 % 2, i // 4 * 8 // self.segment) for i in range(count)]
+        products = {(a, b): of_a[a].bitcast(Float32) * of_b[b].bitcast(Float32) for a, b in dict.fromkeys(pairs)}
+        return [products[pair] for pair in pairs]

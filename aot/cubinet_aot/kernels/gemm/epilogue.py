@@ -11,7 +11,7 @@ from cubinet.dtypes import ITEMSIZE
 from cubinet.schema import Graph, Node, Port, Variant, partial_counts, port_dtype
 from cubinet_aot.kernels import ptx
 from cubinet_aot.kernels.gemm.fragment import Fragment, Matrix, Place, assign
-from cubinet_aot.kernels.gemm.graph import Evaluation, branch
+from cubinet_aot.kernels.gemm.graph import Evaluation, Primitives, branch
 from cubinet_aot.kernels.gemm.reduction import Fold, Partials, write_partials
 
 _IDENTITY = Graph("none", (), (Node("accum"),), 0)
@@ -37,6 +37,8 @@ class Epilogue:
             port.name: port_dtype(port, variant.operands["a"].dtype, variant.operands["out"].dtype)
             for port in self.graph.tensors
         }
+        stored = [self.dtypes[port.name] for port in self.graph.tensors if port.source is not None]
+        self.primitives = Primitives("float32" in (variant.operands["out"].dtype, *stored))
         swap, gated = self.design.swap, self.graph.gated
         self.q_is_contiguous = (variant.operands["out"].layout == "column") == swap
         self.is_integer = variant.epilogue is None and variant.accumulator == "int32"
@@ -152,7 +154,7 @@ class Epilogue:
             "up": [value for i, value in enumerate(values) if i & half],
         }
         known = {i: leaves[node.op] for i, node in enumerate(graph.nodes) if node.op in leaves}
-        nodes = Evaluation(graph, known, count, read, selector)
+        nodes = Evaluation(graph, self.primitives, known, count, read, selector)
         # Every input is read before anything is stored, because one of them may be `out` itself.
         result = nodes[graph.result]
         outputs = {port: nodes[port.source] for port in graph.tensors if port.source is not None}

@@ -1,6 +1,7 @@
 """Computes an epilogue's graph on a fragment."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass
@@ -16,8 +17,11 @@ def _instruction(opcode: str) -> Any:
     return staticmethod(lambda *args: ptx.compute(opcode, Float32, *map(Float32, args)))
 
 
+@dataclass(frozen=True)
 class Primitives:
     """What the table of operations lowers to."""
+
+    keeps_float32: bool  # whether any result is stored with more than 16 bits
 
     # With an explicit rounding mode nothing is fused into them, so every variant gives the same bits.
     add = _instruction("add.rn.f32")
@@ -46,18 +50,16 @@ def branch(
         branch(index, cases[half:], first + half)
 
 
+@dataclass(frozen=True)
 class Evaluation:
-    """The nodes of a graph for one fragment, each computed when it is first needed."""
+    """The nodes of a graph for one fragment of `count` values, each computed when it is first needed."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        known: dict[int, list[Any]],
-        count: int,
-        read: Callable[[str], list[Float32]],
-        selector: Callable[[str], Int32],
-    ) -> None:
-        self.graph, self.known, self.count, self.read, self.selector = graph, known, count, read, selector
+    graph: Graph
+    primitives: Primitives
+    known: dict[int, list[Any]]
+    count: int
+    read: Callable[[str], list[Float32]]
+    selector: Callable[[str], Int32]
 
     def __getitem__(self, index: int) -> list[Any]:
         if index not in self.known:
@@ -73,7 +75,7 @@ class Evaluation:
         if node.op == "switch":
             return self._switch(node.text, node.args)
         columns = [self[arg] for arg in node.args]
-        return [OPERATIONS[node.op].lower(Primitives, *args) for args in zip(*columns, strict=True)]
+        return [OPERATIONS[node.op].lower(self.primitives, *args) for args in zip(*columns, strict=True)]
 
     def _switch(self, port: str, cases: tuple[int, ...]) -> list[Float32]:
         for shared in sorted(set.intersection(*map(self._always_needed, cases))):
@@ -82,7 +84,7 @@ class Evaluation:
 
         def case(index: int) -> Callable[[], None]:
             # What a branch computes is not visible outside it.
-            scope = Evaluation(self.graph, dict(self.known), self.count, self.read, self.selector)
+            scope = replace(self, known=dict(self.known))
             return lambda: assign(result, scope[index])
 
         branch(self.selector(port), [case(index) for index in cases])

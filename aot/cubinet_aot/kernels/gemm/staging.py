@@ -94,12 +94,12 @@ class Staging:
         cute.arch.sync_warp()
         self._fill(buffer, values)
         cute.arch.sync_warp()
-        spots = [(row, column) for row in range(ROWS) for column in range(0, self.columns, 32)]
-        words = [
-            ptx.load(buffer + self._swizzled(row, (lane + column) * self.size), self.size) for row, column in spots
-        ]
-        first = out.at(place.batch, place.p) + Int64(place.q + lane) * self.size
-        rows, columns = place.p_end - place.p, cutlass.min(place.q_end - place.q, self.columns) - lane
-        for (row, column), word in zip(spots, words, strict=True):
-            inside = (rows > row) & (columns > column)
-            ptx.store(first + out.p_stride * row, word, self.size, column * self.size, when=inside)
+        address = out.at(place.batch, place.p) + Int64(place.q + lane) * self.size
+        rows, columns = place.p_end - place.p, place.q_end - place.q - lane
+        # A few rows at a time, because the accumulators leave few registers.
+        for top in range(0, ROWS, 8):
+            spots = [(row, column) for row in range(top, top + 8) for column in range(0, self.columns, 32)]
+            words = [ptx.load(buffer + self._swizzled(row, (lane + q) * self.size), self.size) for row, q in spots]
+            for (row, column), word in zip(spots, words, strict=True):
+                address += out.p_stride if row and not column else 0
+                ptx.store(address, word, self.size, column * self.size, when=(rows > row) & (columns > column))

@@ -31,7 +31,7 @@ class DenseTiles:
     def __init__(self, gemm: Gemm) -> None:
         self.tile_p, self.tile_q = gemm.tile_p, gemm.tile_q
 
-    def cursor(self) -> Any:
+    def cursor(self, _: Any) -> Any:
         return Int32(0)
 
     def find(
@@ -68,7 +68,10 @@ class GroupedTiles:
     def __init__(self, gemm: Gemm) -> None:
         self.oriented, self.tile_m, self.tile_n = gemm.oriented, *gemm.design.tile[:2]
 
-    def cursor(self) -> Any:
+    def cursor(self, groups: Groups) -> Any:
+        # Windows are read one after another, so all are fetched now.
+        group = cute.arch.lane_idx() * 8
+        ptx.asm("@$1 prefetch.global.L1 [$0];", groups.address + Int64(group) * groups.stride, group < groups.count)
         return Window(Int32(-32), Int32(0), Int32(0), Int32(0), Int32(0))
 
     def _advance(self, window: Window, groups: Groups, m: Int32, height: Int32, n_tiles: Int32) -> Window:

@@ -1,7 +1,7 @@
 """Moves tiles between global and shared memory with Hopper's tensor memory accelerator."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Int16, Int32, Int64, cute
@@ -11,10 +11,10 @@ from cutlass.experimental.cuda.tensor_map import TensorMap as TensorMap
 
 from cubinet.dtypes import ITEMSIZE
 from cubinet_aot.kernels import ptx
+from cubinet_aot.kernels.entry import ceil_div
 from cubinet_aot.kernels.gemm.fragment import Matrix
 from cubinet_aot.kernels.numeric import TYPES
 
-PROMO = 3
 LINE = 128  # bytes in a row of the widest swizzle
 _BITS = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: cutlass.Uint32}
 _SWIZZLES = {32: maps.TensorMapSwizzle.s32b, 64: maps.TensorMapSwizzle.s64b, 128: maps.TensorMapSwizzle.s128b}
@@ -27,13 +27,42 @@ def describe(
     # The stride of an axis with one element is never used, and may be anything.
     units = [(stride >> 4) * Int64(extent > 1) for extent, stride in zip(extents[1:], strides, strict=True)]
     return maps.create_tensor_map_tiled(
-        address, _BITS[size], extents, units, box, swizzle=_SWIZZLES[box[0] * size], l2_promotion=PROMO
+        address,
+        _BITS[size],
+        extents,
+        units,
+        box,
+        swizzle=_SWIZZLES[box[0] * size],
+        l2_promotion=maps.TensorMapL2Promotion.l2_256b,
     )
 
 
 def handle(tensor_map: TensorMap) -> Int64:
     """In a kernel: the address by which instructions name a map."""
     return Int64(tensor_map.get_ptr().toint())
+
+
+class Maps(NamedTuple):
+    """In a kernel: an operand's map for whole tiles, and one whose boxes are only `edge_height` lines high.
+
+    TMA takes about twice as long to fill a row past the edge with zeros as to load one. Such rows only
+    feed results that are thrown away, so the last tile leaves them out.
+    """
+
+    whole: Int64
+    edge: Int64
+    edge_height: Int32
+
+
+class Part(NamedTuple):
+    """What one block loads of a tile in each stage. `bytes` counts what the other sharers send it too."""
+
+    source: Int64
+    batch: Int32
+    row: Int32
+    share: Int32  # the first line of each box that it loads
+    boxes: Int32
+    bytes: Int32
 
 
 class TileLoader:
@@ -51,14 +80,21 @@ class TileLoader:
         self.bytes = rows * depth * self.size
         self.major_mode = OperandMajorMode.K if k_major else OperandMajorMode.MN
 
-    def describe(self, matrix: Matrix, batches: Int32, rows: Int32, depth: Int32, sharers: Int32) -> TensorMap:
+    def edge_height(self, rows: Int32, sharers: Int32) -> Int32:
+        """On the host: the box that covers a last tile of `rows`. A second share must start on a swizzle's period."""
+        step = 16 if self.gated else 1 + 7 * (sharers - 1)
+        return cutlass.min(ceil_div(rows, sharers * step) * step, self.height // sharers)
+
+    def describe(self, matrix: Matrix, batches: Int32, rows: Int32, depth: Int32, height: Int32) -> TensorMap:
         """On the host. The matrix's P axis is the operand's rows, and its Q axis is K."""
-        height, address = self.height // sharers, matrix.address
         if self.gated:
+            extents, box = [depth, 8, 2, rows >> 4], [8, 2, height >> 4]
             strides = [matrix.p_stride, matrix.p_stride * (rows >> 1), matrix.p_stride * 8]
-            return describe(address, self.size, [depth, 8, 2, rows >> 4], strides, [self.width, 8, 2, height >> 4])
-        extents, stride = ([depth, rows], matrix.p_stride) if self.k_major else ([rows, depth], matrix.q_stride)
-        return describe(address, self.size, [*extents, batches], [stride, matrix.batch_stride], [self.width, height, 1])
+        else:
+            extents, box = [depth, rows] if self.k_major else [rows, depth], [height]
+            strides = [matrix.p_stride if self.k_major else matrix.q_stride]
+        strides.append(matrix.batch_stride)
+        return describe(matrix.address, self.size, [*extents, batches], strides, [self.width, *box, 1])
 
     def tiles(self, address: Int32, stages: int) -> cute.Tensor:
         """The stages in shared memory, as (rows, depth, stage)."""
@@ -68,27 +104,34 @@ class TileLoader:
         pointer = cute.make_ptr(element, address, cutlass.AddressSpace.smem, assumed_align=1024)
         return cute.make_tensor(cute.recast_ptr(pointer, layout.inner, dtype=element), layout.outer)
 
-    def share(self, position: Int32) -> Int32:
-        """The first line of each box that the block at `position` among the sharers loads."""
-        return position * (self.height // 2)
+    def part(self, maps: Maps, batch: Int32, row: Int32, end: Int32, sharers: Int32, position: Int32) -> Part:
+        """For the tile that starts at `row`, of the block at `position` among its sharers."""
+        source, height, left = maps.whole, Int32(self.height) >> (sharers - 1), end - row
+        if self.k_major:
+            is_edge = left <= maps.edge_height * sharers
+            source, height = ptx.select(is_edge, maps.edge, source), ptx.select(is_edge, maps.edge_height, height)
+            boxes = ptx.select(left > 0, self.boxes, 0)
+        else:
+            boxes = ceil_div(cutlass.max(cutlass.min(left, self.rows), 0), self.width)
+        return Part(source, batch, row, position * height, boxes, boxes * height * sharers * LINE)
 
-    def _coordinates(self, box: int, batch: Int32, row: Int32, k: Int32, share: Int32) -> list[Any]:
+    def _coordinates(self, box: int, part: Part, k: Int32) -> list[Any]:
         if self.gated:
-            return [k + box * self.width, 0, 0, (row + share) >> 4]
-        inner, outer = (k, row) if self.k_major else (row, k)
-        return [inner + box * self.width, outer + share, batch]
+            return [k + box * self.width, 0, 0, (part.row + part.share) >> 4, part.batch]
+        inner, outer = (k, part.row) if self.k_major else (part.row, k)
+        return [inner + box * self.width, outer + part.share, part.batch]
 
-    def load(
-        self, source: Int64, spot: tuple[Int32, ...], target: Int32, barrier: Int32, mask: Int32 | None, policy: Int64
-    ) -> None:
-        """Load this block's share of the tile at `spot`: (batch, row, k, share). A `mask` of 0 keeps it local."""
+    def load(self, part: Part, k: Int32, target: Int32, barrier: Int32, mask: Int32 | None, policy: Int64) -> None:
+        """`mask` has a bit for each block that gets it; 0 or None keeps it local."""
+        peers = Int32(0) if mask is None else mask
         for box in range(self.boxes):
-            coordinates = self._coordinates(box, *spot)
+            coordinates, wanted = self._coordinates(box, part, k), part.boxes > (0 if self.k_major else box)
             copy = f"cp.async.bulk.tensor.{len(coordinates)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-            operands = f"[$0], [$1, {ptx.registers(6, len(coordinates))}], [$2]"
-            text = f"@!$3 {copy}.L2::cache_hint {operands}, $5;"
+            operands = f"[$0], [$1, {ptx.registers(7, len(coordinates))}], [$2]"
+            text = f"@$3 {copy}.L2::cache_hint {operands}, $6;"
             if mask is not None:
-                text += f" @$3 {copy}.multicast::cluster.L2::cache_hint {operands}, $4, $5;"
-            peers = Int32(0) if mask is None else mask
-            address = target + (box * self.height + spot[3]) * LINE
-            ptx.asm(text, address, source, barrier, peers != 0, Int16(peers), policy, *coordinates)
+                text += f" @$4 {copy}.multicast::cluster.L2::cache_hint {operands}, $5, $6;"
+            address, ways = target + (box * self.height + part.share) * LINE, (peers == 0, peers != 0)
+            ptx.asm(
+                text, address, part.source, barrier, *(wanted & way for way in ways), Int16(peers), policy, *coordinates
+            )
