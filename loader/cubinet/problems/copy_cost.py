@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 _LAUNCH = 1.5  # µs
 _INSTRUCTIONS = 128 * 1200  # by one multiprocessor in a µs, counting each thread's
+_DEPENDENT_INSTRUCTION = 0.003  # µs
 _SECTOR = 32
 
 
@@ -33,7 +34,7 @@ def _rounded_up(axes: Sequence[Axis], step: int) -> int:
 
 def _cost(problem: "CopyProblem", artifact: Artifact, device: Device) -> float:
     design, axes, (source, target), vector = artifact.design, problem.axes, problem.sizes, problem.vector
-    inner, elements = axes[0], size(axes)
+    inner, elements, waits = axes[0], size(axes), 0.0
     if design.schedule in ("rows", "elements"):
         width = vector if design.schedule == "rows" else 1
         run, pieces = min(inner.extent, design.tile[0]), problem.pieces(width)
@@ -43,6 +44,7 @@ def _cost(problem: "CopyProblem", artifact: Artifact, device: Device) -> float:
             is_gathered = inner.source_stride != source or problem.alignment(0, axes[1:]) < width * source
             is_ragged = pieces * width != inner.extent
             per_piece += 15 + 4 * width * is_gathered + 10 * width * is_ragged * min(1, 64 / pieces)
+            waits = 0.4 * is_gathered + 1.0 * is_ragged
             traffic *= 1.15 if is_gathered else 1
         else:
             traffic *= 1 + 0.6 / source
@@ -55,7 +57,7 @@ def _cost(problem: "CopyProblem", artifact: Artifact, device: Device) -> float:
         slots, per_block = _rounded_up(x, tile_x) * _rounded_up(y, tile_y) * size(outer), tile_x * tile_y
         is_vector = artifact.operands["out"].layout != "any"
         traffic = _traffic(problem, reads, writes) * (1 if is_vector else 1.2)
-        instructions = slots * (2 + 50 / vector if is_vector else 8 + 512 / tile_x) + slots // per_block * 256 * 60
+        instructions = slots * (2 + 50 / vector if is_vector else 12 + 256 / tile_x) + slots // per_block * 256 * 60
     else:
         _, positions, outer = problem.planes(design.schedule)  # type: ignore[misc]
         per_tile, is_aligned = problem.plane_tiling(design.schedule, per_block := design.tile[0])
@@ -63,10 +65,10 @@ def _cost(problem: "CopyProblem", artifact: Artifact, device: Device) -> float:
         slots = _rounded_up([positions], per_tile) // per_tile * per_block * size(outer)
         traffic = _traffic(problem, (run, source), (run, target)) * (1.03 if is_aligned else 1.25)
         instructions = slots * (5 + 50 / vector if is_aligned else 35)
-    blocks = -(-slots // per_block)
-    issue = instructions / (_INSTRUCTIONS * min(blocks, device.multiprocessors))
-    moving = traffic / device.bandwidth
-    return _LAUNCH + max(moving, issue) + 0.1 * min(moving, issue)
+    issue, moving = instructions / (_INSTRUCTIONS * device.multiprocessors), traffic / device.bandwidth
+    # However small the copy, it lasts as long as one thread's work.
+    one_thread = instructions / slots * per_block / (32 * design.warps) * _DEPENDENT_INSTRUCTION
+    return _LAUNCH + waits + one_thread + max(moving, issue) + 0.1 * min(moving, issue)
 
 
 class CopyRanker(NamedTuple):

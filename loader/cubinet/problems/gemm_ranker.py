@@ -1,70 +1,116 @@
-"""Ranks a GEMM's artifacts and schedules."""
+"""Enumerates the schedules of a GEMM's artifacts, and ranks them by table or by cost."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from cubinet.device import Device
-from cubinet.dtypes import ITEMSIZE
 from cubinet.problems.base import Choice
+from cubinet.problems.gemm_cost import Profile
 from cubinet.schema import Artifact, Schedule, Tuned
 
 if TYPE_CHECKING:
     from cubinet.problems.gemm import GemmProblem, Mode
 
+_SPLITS = (2, 3, 4, 6, 8)
+_MOST_BLOCKS = 8  # in a cluster
+_BAND_ROWS = 2048
+Cluster = tuple[int, int, int]
+Size = tuple[int, int, int, int]  # batches, M, N, K
+
+
+def _size(problem: "GemmProblem") -> Size:
+    """M is rounded up to what the tiles make of it, so that neighbouring values share one decision."""
+    batches, m = problem.batches, problem.m
+    if problem.traits.mode.grouped:
+        # The sizes are on the device. Even routing leaves a group within a deviation of the mean.
+        batches = min(m, problem.b.shape[0])
+        m = min(m, round(m / batches + (m / batches) ** 0.5))
+    step = 64 if m > 64 else 16 if m > 8 else 8
+    return batches, -(-m // step) * step, problem.n, problem.k
+
 
 class GemmRanker:
     def __init__(self, artifacts: Sequence[Artifact], device: Device, mode: "Mode", *, batch_invariant: bool) -> None:
-        self.artifacts, self.device, self.mode, self.invariant = artifacts, device, mode, batch_invariant
+        profiles = [Profile(artifact, device) for artifact in artifacts]
+        if batch_invariant and profiles:
+            # Within a family every tile adds in the same order, as long as K is not split.
+            family = min(profiles, key=lambda each: each.step / (each.m * each.n * each.k)).artifact.family
+            profiles = [each for each in profiles if each.artifact.family == family]
+        self._device, self._mode, self._may_reorder = device, mode, not batch_invariant
+        self._profiles = {profile.artifact.id: profile for profile in profiles}
+        # A precision that was asked for comes first, whatever it costs.
+        asked = [each for each in profiles if each.artifact.accumulator == mode.accumulator] or profiles
+        self._asked = {each.artifact.id for each in asked}
+        self._rivals = self._undominated(asked)
+        self._cheapest = lru_cache(maxsize=4096)(self._search)
 
-    def tuned(self, problem: "GemmProblem", tables: Mapping[str, list[Tuned]]) -> Choice | None:
-        return None
+    def _undominated(self, profiles: list[Profile]) -> list[Profile]:
+        """Of those with the same tile and schedule, the one with the least to do."""
+        best: dict[object, Profile] = {}
+        for each in profiles:
+            key = each.m, each.n, each.k, each.max_cluster, each.artifact.design.schedule
+            if key not in best or (each.step, each.finish) < (best[key].step, best[key].finish):
+                best[key] = each
+        return [each for each in profiles if each in best.values()]
 
-    def best(self, problem: "GemmProblem") -> Choice | None:
-        return min(self.choices(problem), key=lambda c: c.cost, default=None)
+    def _clusters(self, profile: Profile, size: Size) -> Iterator[Cluster]:
+        (batches, m, n, k), (most_m, most_n, most_k) = size, profile.max_cluster
+        down, across = -(-m // profile.m), -(-n // profile.n)
+        for along_m, along_n in ((1, 1), (2, 1), (1, 2), (2, 2)):
+            if along_m > min(most_m, down) or along_n > min(most_n, across):
+                continue
+            yield along_m, along_n, 1
+            tiles = batches * -(-down // along_m) * -(-across // along_n)
+            for split in _SPLITS if self._may_reorder else ():
+                blocks = along_m * along_n * split
+                if split > most_k or blocks > _MOST_BLOCKS or (split - 1) * profile.k >= k:
+                    break
+                if tiles <= profile.slots(blocks) * profile.occupancy:
+                    yield along_m, along_n, split
+
+    def _choice(self, problem: "GemmProblem", size: Size, profile: Profile, cluster: Cluster, cost: float) -> Choice:
+        (batches, m, n, _), (along_m, along_n, split) = size, cluster
+        height, width = profile.m * along_m, profile.n * along_n
+        tiles, slots = batches * -(-m // height) * -(-n // width), profile.slots(along_m * along_n * split)
+        # No more clusters than the waves need: the same time for less power, and for less contention.
+        clusters = slots if self._mode.grouped else -(-tiles // -(-tiles // slots))
+        band = max(1, _BAND_ROWS // (width if profile.artifact.design.swap and not self._mode.grouped else height))
+        return Choice(cost, profile.artifact, Schedule(*cluster, clusters, band, int(m <= height)), problem)
 
     def choices(self, problem: "GemmProblem") -> list[Choice]:
-        found, device = [], self.device
-        m, n, k, batches = problem.m, problem.n, problem.k, problem.batches
-        size = ITEMSIZE[problem.a.dtype]
-        if self.mode.grouped:
-            batches = min(m, problem.b.shape[0])
-            m = -(-m // batches)
-        for artifact in self.artifacts:
-            d = artifact.design
-            tm, tn, tk = d.tile
-            mt, nt, kt = -(-m // tm), -(-n // tn), -(-k // tk)
-            for cm, cn in ((1, 1), (2, 1), (1, 2)):
-                if cm > min(d.cluster[0], mt) or cn > min(d.cluster[1], nt):
-                    continue
-                for split in (1, 2, 3, 4, 6, 8):
-                    blocks = cm * cn * split
-                    tiles = batches * -(-mt // cm) * -(-nt // cn)
-                    if split > min(d.cluster[2], kt) or blocks > 8:
-                        break
-                    if split > 1 and (tiles * blocks > 2.1 * device.multiprocessors or self.invariant):
-                        break
-                    slots = (device.multiprocessors if blocks <= 2 else device.multiprocessors * 10 // 11) // blocks
-                    waves = -(-tiles // slots)
-                    step = max(tm * tn * tk * size / 2 / device.rate, (tm / cn + tn / cm) * tk * size / 45e3)
-                    step *= (1.7 if artifact.operands["a"].alignment == 16 else 6) if artifact.family == "warp" else 1
-                    cost = max(waves * (-(-kt // split) * step + 0.5), (m + n) * k * size / device.bandwidth)
-                    cost += (split > 1) + 0.01 * waves * kt * step / split
-                    cost *= 1 + 0.01 * self.mode.epilogues.index(
-                        artifact.epilogue.name if artifact.epilogue else "none"
-                    )
-                    cost *= (
-                        2
-                        if self.mode.accumulator not in (None, artifact.accumulator)
-                        or self.mode.precision != artifact.precision
-                        else 1
-                    )
-                    band = max(1, 2048 // ((tn * cn) if d.swap else (tm * cm)))
-                    clusters = (
-                        slots * (1 + (artifact.resources.shared_memory < 113 * 1024))
-                        if self.mode.grouped
-                        else -(-tiles // waves)
-                    )
-                    found.append(
-                        Choice(cost, artifact, Schedule(cm, cn, split, clusters, band, int(mt <= cm), 0), problem)
-                    )
+        size, found = _size(problem), []
+        for id, profile in self._profiles.items():
+            handicap = 1 if id in self._asked else 1000
+            for cluster in self._clusters(profile, size):
+                found.append(self._choice(problem, size, profile, cluster, profile.cost(*size, cluster) * handicap))
         return found
+
+    def _search(self, size: Size) -> tuple[Profile, Cluster, float] | None:
+        (batches, m, n, k), best, least = size, None, float("inf")
+        share = batches * k / self._device.multiprocessors
+        bounds = [(-(-m // each.m) * -(-n // each.n) * share * each.step / each.k, each) for each in self._rivals]
+        for bound, profile in sorted(bounds, key=lambda pair: pair[0]):
+            # No schedule beats the multiprocessors sharing the steps evenly.
+            if bound * (1 - 2 * profile.constants.multicast_gain) + profile.constants.launch > least:
+                break
+            for cluster in self._clusters(profile, size):
+                if (cost := profile.cost(batches, m, n, k, cluster)) < least:
+                    best, least = (profile, cluster, cost), cost
+        return best
+
+    def best(self, problem: "GemmProblem") -> Choice | None:
+        found = self._cheapest(size := _size(problem))
+        return found and self._choice(problem, size, *found)
+
+    def tuned(self, problem: "GemmProblem", tables: Mapping[str, list[Tuned]]) -> Choice | None:
+        """A measurement also holds for a smaller M that makes as many tiles."""
+        row = next((row for row in tables.get(problem.tuning_key, ()) if row.m >= problem.m), None)
+        if row is None or problem.batches != 1 or (profile := self._profiles.get(row.artifact)) is None:
+            return None
+        size = _size(problem)
+        if -(-row.m // profile.m) != -(-problem.m // profile.m) or row.m > 2 * size[1]:
+            return None
+        if row.cluster not in self._clusters(profile, size):
+            return None
+        return self._choice(problem, size, profile, row.cluster, profile.cost(*size, row.cluster))._replace(tuned=True)
