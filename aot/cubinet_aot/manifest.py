@@ -95,7 +95,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise ManifestError(f"{path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise ManifestError(f"{path}: is not UTF-8 (byte {error.start}); save it as UTF-8") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise ManifestError(f"{path}: is not valid TOML: {error}") from error
 
 
@@ -115,7 +115,7 @@ def tables(document: dict[str, Any], kind: str, path: Path) -> Iterator[tuple[st
             raise ManifestError(f"{path}: {kind} must be a table, written [[{kind}]]")
         name = table.get("name", kind)
         if not isinstance(name, str) or not name.strip() or not name.isprintable() or len(name) > 100:
-            raise ManifestError(f"{path}: [[{kind}]] {number}: name: must be 1 to 100 printable characters")
+            raise ManifestError(f"{path}: [[{kind}]] {number}: name: {name!r:.80} is not 1 to 100 printable characters")
         where = f"{path}: [[{kind}]] {repr(name) if 'name' in table else number}"
         yield where, name.strip(), {key: value for key, value in table.items() if key != "name"}
 

@@ -1,6 +1,7 @@
 """A manifest's `[[workload]]` entries: the calls that are worth tuning."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -85,10 +86,10 @@ def cases(manifests: Sequence[Path]) -> list[Case]:
                 raise ManifestError(f"{where}: the key {missing[0]} is missing")
             axes["m"] = sorted({m for values in axes["m"] for m in values})
             first = len(found)
+            if first + math.prod(map(len, axes.values())) > MAX_VARIANTS:
+                raise ManifestError(f"{where}: this takes the workloads past the limit of {MAX_VARIANTS} calls")
             for values in itertools.product(*axes.values()):
                 found.append(Case(name, **dict(zip(axes, values, strict=True))))
-                if len(found) > MAX_VARIANTS:
-                    raise ManifestError(f"{where}: this takes the workloads past the limit of {MAX_VARIANTS} calls")
             try:
                 for case in found[first:]:
                     if case.m == axes["m"][-1]:
