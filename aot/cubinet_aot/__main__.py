@@ -4,6 +4,8 @@ import sys
 
 
 def main() -> None:
+    # Names and units need not be ASCII, whatever the locale.
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
         from cubinet_aot.cli import run
 

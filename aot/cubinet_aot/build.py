@@ -52,7 +52,7 @@ def build(
     for variant, entries in expansion.variants.values():
         label = identity.label(variant)
         names = [*entries, label, *(f"{entry}/{label}" for entry in entries)]
-        if not only or any(fnmatchcase(name, pattern) for name in names for pattern in only):
+        if not only or any(name == pattern or fnmatchcase(name, pattern) for name in names for pattern in only):
             wanted.append((f"{min(entries)}/{label}", label, variant))
     if not wanted:
         entry_names = sorted(set().union(*(entries for _, entries in expansion.variants.values())))

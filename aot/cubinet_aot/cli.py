@@ -101,7 +101,7 @@ def list_artifacts(bundle: Folder, only: Only = None, json: Json = False) -> Non
 
 def _matches(artifact: cubinet.Artifact, patterns: list[str]) -> bool:
     names = (artifact.name, *artifact.name.rsplit("/", 1))
-    return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+    return any(name == pattern or fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
 
 @app.command()
