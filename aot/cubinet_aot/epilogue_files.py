@@ -47,7 +47,7 @@ class EpilogueFiles:
             raise BadValue(f"{definition}: {found.function.__name__} is the name of a built-in epilogue; rename it")
         try:
             return found.trace()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise BadValue(_located(error, definition)) from error
 
     def _run(self, path: Path) -> dict[str, Any]:
@@ -58,18 +58,23 @@ class EpilogueFiles:
             sys.dont_write_bytecode = True
             try:
                 self._files[path] = runpy.run_path(str(path))
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 raise BadValue(_located(error, str(path))) from error
             finally:
+                for name in [name for name in set(sys.modules) - modules if _was_found_in(Path(folder), name)]:
+                    del sys.modules[name]
                 sys.path.remove(folder)
                 sys.dont_write_bytecode = writes
-                for name in set(sys.modules) - modules:
-                    if Path(getattr(sys.modules[name], "__file__", None) or "/").parent == Path(folder):
-                        del sys.modules[name]
         return self._files[path]
 
 
-def _located(error: Exception, default: str) -> str:
+def _was_found_in(folder: Path, module: str) -> bool:
+    spec = getattr(sys.modules.get(module.partition(".")[0]), "__spec__", None)
+    places = (spec.submodule_search_locations or [spec.origin or "/"]) if spec else []
+    return any(Path(place).parent == folder for place in places)
+
+
+def _located(error: BaseException, default: str) -> str:
     """The message, after the last of the user's lines that led to it."""
     frames = [
         frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_NOT_THE_USERS)

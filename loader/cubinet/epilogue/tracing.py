@@ -54,6 +54,7 @@ class Value:
     __mod__ = __rmod__ = _unsupported("%")
     __float__ = __int__ = __index__ = _unsupported("conversion to a Python number, as the math module does,")
     __getitem__ = _unsupported("indexing")
+    __torch_function__ = classmethod(_unsupported("a torch function"))
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
