@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cubinet.device import Device
-from cubinet.dtypes import ITEMSIZE, default_accumulator, product_dtype
+from cubinet.dtypes import FLOATS, INT8, ITEMSIZE, default_accumulator, product_dtype
 from cubinet.errors import ArgumentError
 from cubinet.problems.base import Arguments, Choice, Problem, Ranker, Repack
 from cubinet.problems.gemm_ranker import GemmRanker
@@ -23,6 +23,8 @@ LINEAR_EPILOGUES = {
     "residual": {"residual"},
     "linear": {"bias", "activation", "residual"},
 }
+_BUILT_IN = (*LINEAR_EPILOGUES, "alpha_beta", "scaled", "gated")
+_GATE_BLOCK = 8  # the fastest gated artifacts need a multiple of this many columns
 
 
 class Bound(NamedTuple):
@@ -164,20 +166,32 @@ class GemmProblem(Problem):
     def manifest_entry(self) -> dict[str, Any]:
         a, b, out, mode, _ = self.traits
         entry: dict[str, Any] = {"dtype": a.dtype}
+        is_gated = self.out.shape[2] != self.n
+        if is_gated:
+            b = b._replace(row=0)  # no family gates a row-major B
         alignments = []
         for name, access, usual in (("a", a, "row"), ("b", b, "column"), ("out", out, "row")):
             layout = entry[f"{name}_layout"] = max((usual, "row", "column", "any"), key=access._asdict().__getitem__)
             alignments.append(getattr(access, layout))
+        # Accesses of two bytes cannot stop at an odd edge; those of one element always can.
+        alignment = min(alignments[:2]) if min(alignments[:2]) > 2 else ITEMSIZE[a.dtype]
         line = out.multiple[entry["out_layout"] != "column"] * ITEMSIZE[out.dtype]
+        if is_gated and out.multiple[1] < _GATE_BLOCK:
+            line = ITEMSIZE[out.dtype]
+        epilogue = mode.epilogues[0]
+        if epilogue == "none" and a.dtype in INT8 and out.dtype in FLOATS:
+            epilogue = "bias"  # integer sums become floats only in an epilogue
+        elif epilogue not in _BUILT_IN:
+            epilogue = f"FILE.py:{epilogue}"
         scaling = "block" if mode.block_scaled else "row" if mode.epilogues == ("scaled",) else "none"
         keys = {
             "b_dtype": (b.dtype, a.dtype),
             "out_dtype": (out.dtype, product_dtype(a.dtype)),
             "accumulator": (mode.accumulator, None),
             "precision": (mode.precision, "full"),
-            "alignment": (min(alignments[:2]), MAX_ALIGNMENT),
+            "alignment": (alignment, MAX_ALIGNMENT),
             "out_alignment": (min(alignments[2], line, MAX_ALIGNMENT), MAX_ALIGNMENT),
-            "epilogue": (mode.epilogues[0] if scaling == "none" else "none", "none"),
+            "epilogue": (epilogue if scaling == "none" else "none", "none"),
             "scaling": (scaling, "none"),
             "grouped": (mode.grouped, False),
         }
