@@ -11,8 +11,7 @@ import cutlass
 import msgspec
 from cutlass import cute
 
-from cubinet.bundle import sha256
-from cubinet.schema import CUBIN_FILE, ENTRY, LIBRARY_FILE, META_FILE, Artifact, Resources
+from cubinet.schema import CUBIN_FILE, ENTRY, LIBRARY_FILE, META_FILE, Artifact, Resources, sha256
 from cubinet_aot.cubin import inspect_cubin
 from cubinet_aot.errors import BuildError
 from cubinet_aot.job import Job

@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 
 import cubinet
-from cubinet.bundle import sha256
-from cubinet.schema import Toolchain, Variant
+from cubinet.schema import Toolchain, Variant, sha256
+from cubinet_aot.builtin_epilogues import is_users
 from cubinet_aot.families import FAMILIES
 
 _ROOTS = {"cubinet": Path(cubinet.__file__).parent, "cubinet_aot": Path(__file__).parent}
@@ -51,17 +51,18 @@ def source_digests(family: str) -> dict[str, str]:
 
 
 def artifact_id(variant: Variant, toolchain: Toolchain) -> str:
-    return sha256(msgspec.json.encode([variant, toolchain, source_digests(variant.family)], order="deterministic"))[:20]
+    # The label is in the bytes too, as the kernel's symbol.
+    parts = [variant, label(variant), toolchain, source_digests(variant.family)]
+    return sha256(msgspec.json.encode(parts, order="deterministic"))[:20]
 
 
 def label(variant: Variant) -> str:
     """Distinct for distinct variants, and safe as a symbol."""
-    design, operands, graph = variant.design, variant.operands.values(), variant.epilogue
+    named = sorted(variant.operands.items(), key=lambda pair: (pair[0] == "out", pair[0]))
+    design, operands, graph = variant.design, [operand for _, operand in named], variant.epilogue
     dtypes = dict.fromkeys(operand.dtype for operand in operands)
     narrow = "".join(
-        f"{name[0]}{operand.alignment}"
-        for name, operand in variant.operands.items()
-        if operand.alignment < 16 and operand.layout != "any"
+        f"{name[0]}{operand.alignment}" for name, operand in named if operand.alignment < 16 and operand.layout != "any"
     )
     parts = [
         variant.family,
@@ -71,12 +72,14 @@ def label(variant: Variant) -> str:
         design.schedule != variant.family and design.schedule,
         design.cluster != (1, 1, 1) and "c" + "x".join(map(str, design.cluster)),
         design.stages > 1 and f"s{design.stages}",
+        variant.op == "gemm" and design.store == "direct" and not design.swap and "direct",
         narrow and f"align_{narrow}",
         variant.accumulator == "float16" and "f16acc",
         variant.block_scaled and "block",
         variant.grouped and "grouped",
         variant.precision != "full" and variant.precision,
-        graph and re.sub(r"\W", "_", graph.name, flags=re.ASCII),
+        is_users(graph) and "user",
+        graph and re.sub(r"\W", lambda match: f"u{ord(match[0]):x}", graph.name, flags=re.ASCII),
         variant.arch,
     ]
     return "_".join(part for part in parts if part)

@@ -12,8 +12,7 @@ from typing import Any
 
 import msgspec
 
-from cubinet.bundle import sha256
-from cubinet.schema import FORMAT_VERSION, INDEX_FILE, META_FILE, Artifact, Index, Row
+from cubinet.schema import FORMAT_VERSION, INDEX_FILE, META_FILE, Artifact, Index, Row, sha256
 
 _SEAL = "meta.sha256"  # written last, so that an entry counts only once it is whole
 _OURS = re.compile(r"[0-9a-f]{20}|\.partial-[0-9a-f]{16}")

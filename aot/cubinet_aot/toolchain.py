@@ -8,8 +8,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from cubinet.bundle import sha256
-from cubinet.schema import Toolchain
+from cubinet.schema import Toolchain, sha256
 from cubinet_aot.errors import BuildError
 
 _DSL = "nvidia-cutlass-dsl"

@@ -1,6 +1,5 @@
 """Reads bundles: the index at once, a group's rows on first use, a file only with its digest checked."""
 
-import hashlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,15 +7,13 @@ from typing import Any
 import msgspec
 
 from cubinet.errors import BundleError
-from cubinet.schema import FORMAT_VERSION, INDEX_FILE, Artifact, Graph, Index, Row, Tuned
+from cubinet.schema import FORMAT_VERSION, INDEX_FILE, Artifact, Graph, Index, Row, Tuned, sha256
+
+_OPERANDS = {"gemm": {"a", "b", "out"}, "copy": {"src", "out"}}
 
 
 class _Version(msgspec.Struct):
     format: int
-
-
-def sha256(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
 
 
 class Bundle:
@@ -45,6 +42,8 @@ class Bundle:
         for row in self.decode(self.index.groups.get(name, b"[]"), list[Row]):
             if row.epilogue is not None and row.epilogue not in self.index.epilogues:
                 raise BundleError(f"{self.path / INDEX_FILE} is damaged: it lacks the epilogue {row.epilogue!r}")
+            if row.operands.keys() != _OPERANDS.get(row.op) or row.group != name:
+                raise BundleError(f"{self.path / INDEX_FILE} is damaged: {row.id} lacks the operands of {name!r}")
             fields = msgspec.structs.asdict(row)
             fields["epilogue"] = self.index.epilogues.get(row.epilogue)
             artifacts.append(Artifact(**fields))

@@ -1,5 +1,6 @@
 """The records stored in a bundle. The builder writes them, the loader reads them."""
 
+import hashlib
 from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Raw, Struct
@@ -38,7 +39,7 @@ class Operand(Struct, frozen=True):
 class Design(Struct, frozen=True, omit_defaults=True):
     """How an artifact does its work. GEMM extents are in (M, N, K) order."""
 
-    tile: tuple[int, ...]
+    tile: tuple[Annotated[int, Meta(ge=1)], ...]
     schedule: str
     warps: int  # those that compute; a producer warp is extra
     stages: int = 1
@@ -121,7 +122,7 @@ class Variant(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     op: str
     family: str
-    arch: str
+    arch: Annotated[str, Meta(pattern=r"\Asm_[0-9]+[af]?\Z")]
     operands: dict[str, Operand]
     design: Design
     accumulator: str | None = None
@@ -185,6 +186,10 @@ class Row(Artifact, frozen=True, kw_only=True, omit_defaults=True):
     """An artifact as the index lists it."""
 
     epilogue: str | None = None  # type: ignore[assignment]
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
 def group_name(op: str, in_dtype: str, out_dtype: str) -> str:
