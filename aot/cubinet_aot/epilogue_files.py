@@ -7,7 +7,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-import cubinet
+from cubinet import schema
 from cubinet.epilogue.tracing import Epilogue, EpilogueError
 from cubinet.schema import Graph
 from cubinet_aot.builtin_epilogues import BUILT_IN
@@ -15,7 +15,7 @@ from cubinet_aot.manifest_values import BadValue, not_among
 
 _NOT_THE_USERS = (
     "<",
-    str(Path(cubinet.__file__).parent) + "/",
+    str(Path(schema.__file__).parent) + "/",
     str(Path(__file__).parent) + "/",
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib")),
 )

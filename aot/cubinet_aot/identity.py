@@ -7,12 +7,12 @@ from pathlib import Path
 
 import msgspec
 
-import cubinet
+from cubinet import schema
 from cubinet.schema import Toolchain, Variant, sha256
 from cubinet_aot.builtin_epilogues import is_users
 from cubinet_aot.families import FAMILIES
 
-_ROOTS = {"cubinet": Path(cubinet.__file__).parent, "cubinet_aot": Path(__file__).parent}
+_ROOTS = {"cubinet": Path(schema.__file__).parent, "cubinet_aot": Path(__file__).parent}
 _COMPILER = "cubinet_aot.compiler"  # holds the compiler's and the linker's flags
 _SHORT = {"bfloat": "bf", "float8_": "", "float": "f", "uint": "u", "int": "i"}
 
