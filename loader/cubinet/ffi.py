@@ -3,6 +3,7 @@
 import ctypes
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -45,6 +46,7 @@ def entry(artifact: Artifact, catalog: Catalog) -> Any:
     return _entries[digest][1]
 
 
+@lru_cache(maxsize=256)
 def descriptor(matrices: View, gpu: int) -> Any:
     """A tensor at address zero. An entry checks it as any other, and adds the offset that it is given.
 

@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,49 +15,46 @@ from cubinet.device import Device
 from cubinet.dtypes import copied_as, dtype_name
 from cubinet.errors import ArgumentError, BundleError, NoKernelError
 from cubinet.operations import DESCRIBERS, Call, Operations, Recorder
-from cubinet.problems.base import Choice, Problem
+from cubinet.problems.base import Choice, Problem, tensor_names
 from cubinet.schema import Artifact, group_name
 from cubinet.selection import Selector
 from cubinet.tensors import gpu_of, views_of
 
 MAX_LAUNCHES = 8192
-Launch = Callable[[Sequence[Any], list[int], Sequence[Any]], Any]
+_MOST_ALIKE = 8  # launches under one key
+Launch = Callable[[Sequence[Any], Sequence[Any]], Any]
 
 
 class _Launcher(Operations):
-    """Runs calls. All that does not depend on an address is done once, and kept under the call's signature."""
+    """Runs calls. All that does not depend on an address is done once, and kept as a launch."""
 
     def __init__(self, selector: Selector) -> None:
         self._selector, self._owner = selector, self
-        self._launches: dict[tuple[Any, ...], Launch] = {}
+        self._launches: dict[tuple[Any, ...], tuple[Launch, ...]] = {}
         self._lock = threading.Lock()
 
     def _call(self, op: str, tensors: Sequence[Any], options: tuple[Any, ...], scalars: Sequence[Any] = ()) -> Any:
-        key, addresses = [op, options], []
+        # The key is only cheap, not exact: a launch returns None for tensors unlike those it was made for.
         try:
-            for t in tensors:
-                if t is None:
-                    key.append(None)  # type: ignore[arg-type]
-                    addresses.append(0)
-                else:
-                    address = t.data_ptr()
-                    addresses.append(address)
-                    low_bits = address and address & 15 | 16
-                    key += (t.shape, t.stride(), t.dtype, t.device, type(t), low_bits, t.requires_grad, t.is_neg())  # type: ignore[arg-type]
-            launch = self._launches.get(signature := tuple(key))
-        except (AttributeError, RuntimeError, TypeError) as error:
-            self._prepare(Call(op, tensors, options))  # names the argument at fault
+            key = (op, options, tensors[1].numel(), op == "copy" or tensors[2].numel(), *map(type, tensors))
+            launches = self._launches.get(key, ())
+        except (AttributeError, TypeError) as error:
+            self._describe(Call(op, tensors, options))  # names the argument at fault
             raise ArgumentError(f"{op}() cannot use its arguments: {error}") from error
-        if launch is None:
-            launch = self._prepare(Call(op, tensors, options))
-            with self._lock:
-                if len(self._launches) >= MAX_LAUNCHES:
-                    del self._launches[next(iter(self._launches))]
-                self._launches[signature] = launch
-        return launch(tensors, addresses, scalars)
+        for launch in launches:
+            if (out := launch(tensors, scalars)) is not None:
+                return out
+        launch = self._prepare(Call(op, tensors, options))
+        with self._lock:
+            self._launches.pop(key, None)
+            if len(self._launches) >= MAX_LAUNCHES:
+                del self._launches[next(iter(self._launches))]
+            self._launches[key] = (launch, *launches[: _MOST_ALIKE - 1])
+        return launch(tensors, scalars)
 
     def _describe(self, call: Call) -> Problem:
-        return DESCRIBERS[call.op](views_of(call.tensors), call.options, self._selector.catalog.epilogues)
+        views = views_of(call.tensors, tensor_names(call.op, call.options))
+        return DESCRIBERS[call.op](views, call.options, self._selector.catalog.epilogues)
 
     def _prepare(self, call: Call) -> Launch:
         problem = self._describe(call)
@@ -78,6 +76,7 @@ class _Launcher(Operations):
         target.copy_(source)
 
 
+@cache
 def _runtime() -> Any:
     """Imported at the first launch: it brings in `tvm_ffi`, which touches CUDA and so breaks a later fork."""
     import cubinet.runtime

@@ -4,11 +4,14 @@ import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from math import gcd
 from operator import itemgetter
 from typing import Any
 
 import torch
 from cuda.bindings import driver
+from torch._C._dynamo.guards import TensorGuards
+from torch._C._dynamo.guards import _empty_strided_cuda as _empty  # type: ignore[attr-defined]
 
 from cubinet import ffi
 from cubinet.bundle import Catalog
@@ -20,6 +23,9 @@ from cubinet.problems.overlap import overlaps
 from cubinet.problems.view import View
 
 _ACHIEVABLE = 0.92  # of the memory's rated bandwidth
+# An empty tensor, or one whose storage was freed, has only its offset for an address.
+_LOWEST_ADDRESS = 2**32
+_address, _torch_device = torch.Tensor.data_ptr, cache(partial(torch.device, "cuda"))
 Copy = Callable[[torch.Tensor, torch.Tensor], None]
 
 
@@ -86,57 +92,78 @@ def _repacked(tensor: torch.Tensor, how: Repack, copy: Copy) -> torch.Tensor:
     return target
 
 
+def _low_bits(addresses: Sequence[int]) -> list[int]:
+    return [address & 15 | (address < _LOWEST_ADDRESS) << 4 for address in addresses]
+
+
 def bind(
     problem: Problem, choice: Choice | None, given: Sequence[Any], gpu: int, catalog: Catalog, copy: Copy
-) -> Callable[[Sequence[Any], list[int], Sequence[Any]], torch.Tensor]:
-    """The function that launches `choice` for any tensors like `given`. With no choice it launches nothing."""
+) -> Callable[[Sequence[Any], Sequence[Any]], torch.Tensor | None]:
+    """A function that launches `choice` for tensors like `given`, and returns None for any others.
+
+    With no choice it launches nothing.
+    """
     views, result = problem.views, problem.views[0]
     assert result is not None
-    device = torch.device("cuda", gpu)
-    dense = View.dense_strides(result.shape)
-    allocate = partial(torch.empty_strided, result.shape, dense, dtype=getattr(torch, result.dtype), device=device)
-    tracked = next(
-        (name for name, t in zip(problem.names, given, strict=False) if t is not None and t.requires_grad), None
-    )
-    spans = {i: view.span for i, view in enumerate(views) if view and given[i] is not None}
-    neighbours = [
-        (written, other, -span, spans[written])
-        for written in problem.written
-        if written in spans
-        for other, span in spans.items()
-        if other != written
-    ]
+    present = [i for i, tensor in enumerate(given) if tensor is not None]
+    take = itemgetter(*present) if len(present) > 1 else itemgetter(slice(1, 2))
+    # Compares type, dispatch keys, dtype, device, requires_grad, shape and strides in one call.
+    is_alike = TensorGuards(*take(given), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    low_bits = _low_bits([*map(_address, take(given))])
+    is_aligned = not any(low_bits)
+    tracked = next((problem.names[i] for i in present if given[i].requires_grad), None)
+
+    # Addresses are those of the tensors that are present, then of a new `out`, a null, and the workspace.
+    slots = {position: slot for slot, position in enumerate(present if present[0] == 0 else [*present, 0])}
+    written = [i for i in problem.written if i in present]
+    spans = {i: views[i].span for i in present} if written else {}  # type: ignore[union-attr]
+    neighbours = [(slots[i], slots[j], -spans[j], spans[i]) for i in written for j in present if j != i]
+    device, shape, strides = _torch_device(gpu), result.shape, View.dense_strides(result.shape)
+    dtype = getattr(torch, result.dtype)
     if choice is None:
         run: Any = lambda *_: None  # noqa: E731
         pick: Any = itemgetter(0, 0)
         workspace, repacked = 0, {}
     else:
         tensors, integers, positions, workspace = choice.problem.arguments(choice)
-        descriptors = [ffi.descriptor(view, gpu) for view in tensors]
-        run = partial(entry(choice.artifact, catalog), *descriptors, ffi.integers(integers))
-        # A null pointer, then the workspace, follow the call's own addresses.
-        pick = itemgetter(*[len(given) if i is None else i for i in positions], *[-1] * bool(workspace))
+        run = partial(
+            entry(choice.artifact, catalog), *[ffi.descriptor(view, gpu) for view in tensors], ffi.integers(integers)
+        )
+        pick = itemgetter(*[len(slots) if i is None else slots[i] for i in positions], *[-1] * bool(workspace))
         repacked = choice.problem.repacked
     thread, unusual = _this_thread(), bool(workspace or repacked or problem.zeroed)
 
-    def launch(tensors: Sequence[Any], addresses: list[int], scalars: Sequence[Any]) -> torch.Tensor:
+    def launch(tensors: Sequence[Any], scalars: Sequence[Any]) -> torch.Tensor | None:
+        own = take(tensors)
+        if not is_alike(*own):
+            return None
+        addresses = [*map(_address, own)]
+        if is_aligned:
+            if gcd(16, *addresses) < 16 or min(addresses) < _LOWEST_ADDRESS:
+                return None
+        elif _low_bits(addresses) != low_bits:
+            return None
         if tracked and torch.is_grad_enabled():
             raise ArgumentError(
                 f"{tracked} requires grad, and autograd cannot record this call; "
                 "use torch.inference_mode() or torch.no_grad(), or detach it"
             )
-        for written, other, low, high in neighbours:
-            if low < addresses[other] - addresses[written] < high:
-                _check_apart(problem, written, other, addresses[other] - addresses[written])
+        for first, second, low, high in neighbours:
+            if low < addresses[second] - addresses[first] < high:
+                _check_apart(problem, present[first], present[second], addresses[second] - addresses[first])
         if (out := tensors[0]) is None:
-            out = allocate()
-            addresses[0] = out.data_ptr()
+            out = (
+                _empty(shape, strides, dtype)
+                if torch._C._cuda_getDevice() == gpu
+                else torch.empty(shape, dtype=dtype, device=device)
+            )
+            addresses.append(_address(out))
         addresses.append(0)
         if unusual:
             # Torch's allocator hands these out again only to later work on this stream.
             scratch = [_repacked(tensors[i], how, copy) for i, how in repacked.items()]
             for i, temporary in zip(repacked, scratch, strict=True):
-                addresses[i] = temporary.data_ptr()
+                addresses[slots[i]] = temporary.data_ptr()
             if workspace:
                 scratch.append(torch.empty(workspace, dtype=torch.uint8, device=device))
                 addresses.append(scratch[-1].data_ptr())

@@ -109,6 +109,8 @@ class Selector:
             lines.append(f"The nearest is {artifact.name}, but {'; '.join(reasons)}.")
         if device.target is None:
             return "\n".join([*lines, "Cubinet has no kernels for this architecture."])
+        if obstacle := problem.obstacle(device.target):
+            return "\n".join([*lines, f"No manifest can serve it: {obstacle}."])
         entry = {"name": "missing", "arch": device.target} | problem.manifest_entry()
         keys = (f"{key} = {json.dumps(value)}" for key, value in entry.items())
         return "\n".join(

@@ -20,22 +20,22 @@ def _holds_data(kind: type) -> bool:
     return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
 
 
-def views_of(tensors: Sequence[Any]) -> list[View | None]:
-    return [None if tensor is None else _view(tensor) for tensor in tensors]
+def views_of(tensors: Sequence[Any], names: Sequence[str]) -> list[View | None]:
+    return [None if tensor is None else _view(tensor, name) for tensor, name in zip(tensors, names, strict=True)]
 
 
-def _view(tensor: Any) -> View:
+def _view(tensor: Any, name: str) -> View:
     if isinstance(tensor, View):
         return tensor
     if not hasattr(tensor, "storage_offset"):
-        raise ArgumentError(f"expected a torch tensor, and got {type(tensor).__name__}")
+        raise ArgumentError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
     if (dtype := _dtype_name(tensor.dtype)) not in ITEMSIZE:
-        raise ArgumentError(f"{dtype} tensors are not supported; the dtypes are {', '.join(ITEMSIZE)}")
+        raise ArgumentError(f"{name} is {dtype}, which is not supported; the dtypes are {', '.join(ITEMSIZE)}")
     try:
         address = tensor.data_ptr() if _holds_data(tensor.__class__) else 0
         return View.of(tensor.shape, tensor.stride(), dtype, address or tensor.storage_offset() * ITEMSIZE[dtype])
     except RuntimeError as error:
-        raise ArgumentError(f"expected a plain strided tensor: {error}") from error
+        raise ArgumentError(f"{name} must be a plain strided tensor: {error}") from error
 
 
 def gpu_of(tensors: Sequence[Any], problem: Problem, *, real: bool) -> int | None:
@@ -46,12 +46,17 @@ def gpu_of(tensors: Sequence[Any], problem: Problem, *, real: bool) -> int | Non
             continue
         if not tensor.is_cuda:
             raise ArgumentError(f"{name} is on {tensor.device}, and must be on a CUDA device")
-        if real and (not _holds_data(tensor.__class__) or (tensor.numel() and not tensor.untyped_storage().data_ptr())):
+        if real and not (_holds_data(tensor.__class__) and _has_memory(tensor)):
             raise ArgumentError(f"{name} is a {type(tensor).__name__} with no memory of its own")
         if tensor.is_neg():
             raise ArgumentError(f"{name} is lazily negated; pass {name}.resolve_neg()")
         if first is None:
-            index, first = tensor.device.index, name
-        elif tensor.device.index != index:
+            index, first = tensor.get_device(), name
+        elif tensor.get_device() != index:
             raise ArgumentError(f"{name} is on {tensor.device}, and {first} is on cuda:{index}")
     return index
+
+
+def _has_memory(tensor: Any) -> bool:
+    """A storage can be freed under its tensors, whose addresses are then bare offsets."""
+    return tensor.data_ptr() != tensor.storage_offset() * tensor.element_size() or tensor.numel() == 0

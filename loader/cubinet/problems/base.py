@@ -10,6 +10,20 @@ from cubinet.problems.overlap import overlaps_itself
 from cubinet.problems.view import View
 from cubinet.schema import Artifact, Tuned
 
+_TENSORS = {
+    "gemm": ("out", "a", "b"),
+    "linear": ("out", "x", "weight", "bias", "residual"),
+    "gated_linear": ("out", "x", "weight"),
+    "scaled_gemm": ("out", "a", "b", "scale_a", "scale_b", "bias"),
+    "grouped_gemm": ("out", "a", "b", "scale_a", "scale_b", "offsets"),
+    "copy": ("out", "src"),
+}
+
+
+def tensor_names(op: str, options: Sequence[Any] = ()) -> tuple[str, ...]:
+    """Of a call's tensors, in order. The options of `gemm` end in its operands, each tensor with its position."""
+    return (*_TENSORS[op], *[name for name, given in options[4:] if isinstance(given, int)])
+
 
 class Choice(NamedTuple):
     """An artifact with its run-time schedule, and the time that they should take, in µs."""
@@ -79,6 +93,10 @@ class Problem(ABC):
     @abstractmethod
     def manifest_entry(self) -> dict[str, Any]:
         """The keys of a manifest entry that serves it."""
+
+    @abstractmethod
+    def obstacle(self, arch: str) -> str | None:
+        """Why no family can be built to serve it, if so."""
 
     def alternative(self) -> "tuple[Problem, float] | None":
         """Another form of it that may run faster, and the bytes that repacking inputs for that moves."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from cubinet.device import Device
 from cubinet.dtypes import FLOAT8, FLOATS, ITEMSIZE, copied_as, dtype_name
 from cubinet.errors import ArgumentError
-from cubinet.problems.base import Arguments, Choice, Problem, Ranker
+from cubinet.problems.base import Arguments, Choice, Problem, Ranker, tensor_names
 from cubinet.problems.copy_axes import encoded, is_padded, merged_axes, runs, size
 from cubinet.problems.copy_cost import CopyRanker
 from cubinet.problems.pad import pad_bits
@@ -29,7 +29,7 @@ class Traits(NamedTuple):
 
 class CopyProblem(Problem):
     op = "copy"
-    names = ("out", "src")
+    names = tensor_names("copy")
     traits: Traits
 
     def __init__(self, views: Sequence[Any], options: tuple[Any, ...], _: object = None) -> None:
@@ -171,6 +171,10 @@ class CopyProblem(Problem):
         other = shallow.copy(self)
         other._define(outer if inner[:2] == (1, 1) and outer else [inner, *outer], (f"uint{8 * wide}",) * 2)
         return other, 0
+
+    def obstacle(self, arch: str) -> str | None:
+        is_lacking = self.traits.dtypes[1] in FLOAT8 and arch in ("sm_80", "sm_86")
+        return "casts to float8 need sm_89 or later" if is_lacking else None
 
     def manifest_entry(self) -> dict[str, Any]:
         out, source = self.views

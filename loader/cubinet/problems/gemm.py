@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cubinet.device import Device
-from cubinet.dtypes import FLOATS, INT8, ITEMSIZE, default_accumulator, product_dtype
+from cubinet.dtypes import FLOAT8, FLOATS, INT8, ITEMSIZE, default_accumulator, product_dtype
 from cubinet.errors import ArgumentError
 from cubinet.problems.base import Arguments, Choice, Problem, Ranker, Repack
 from cubinet.problems.gemm_ranker import GemmRanker
@@ -162,6 +162,18 @@ class GemmProblem(Problem):
                 moved += 2 * batches * rows * line * ITEMSIZE[dtype]
         other.define(matrices[0], matrices[1], self.out, self.traits.mode)
         return other, moved
+
+    def obstacle(self, arch: str) -> str | None:
+        a, b, mode = self.traits.a, self.traits.b, self.traits.mode
+        if a.dtype not in FLOAT8 and not mode.grouped:
+            return None
+        if arch != "sm_90a":
+            return "float8 and grouped GEMMs need sm_90"
+        if a.dtype in FLOAT8 and min(a.row, b.column) < MAX_ALIGNMENT:
+            return "float8 needs a row-major and b column-major, both aligned to 16 bytes"
+        if min(max(a.row, a.column), max(b.row, b.column)) < MAX_ALIGNMENT:
+            return "groups need a and b row- or column-major, and aligned to 16 bytes"
+        return None
 
     def manifest_entry(self) -> dict[str, Any]:
         a, b, out, mode, _ = self.traits

@@ -7,7 +7,7 @@ from typing import Any
 
 from cubinet.dtypes import FLOAT8, FLOATS, INT8, dtype_name, product_dtype
 from cubinet.errors import ArgumentError, NoKernelError
-from cubinet.problems.base import Repack, check_writable
+from cubinet.problems.base import Repack, check_writable, tensor_names
 from cubinet.problems.gemm import LINEAR_EPILOGUES, Bound, GemmProblem, Mode
 from cubinet.problems.view import View
 from cubinet.schema import Graph, Port, port_dtype
@@ -117,7 +117,7 @@ def _bind(problem: GemmProblem, graph: Graph, operands: Mapping[str, Any], a: Vi
 def gemm(views: Sequence[Any], options: tuple[Any, ...], epilogues: Epilogues) -> GemmProblem:
     (out, a, b, *_), (out_dtype, accumulator, tf32, epilogue, *pairs) = views, options
     operands = dict(pairs)
-    problem = GemmProblem(views, ["out", "a", "b", *(name for name, given in pairs if isinstance(given, int))])
+    problem = GemmProblem(views, tensor_names("gemm", options))
     for name, view in (("a", a), ("b", b)):
         if view is None or len(view.shape) not in (2, 3):
             raise ArgumentError(f"{name} must be a tensor of 2 or 3 dimensions, not {view and view.shape}")
@@ -182,7 +182,7 @@ def _half(count: int, what: str) -> int:
 def _layer(views: Sequence[Any], out_dtype: Any, epilogues: tuple[str, ...], *, gated: bool) -> GemmProblem:
     """`x @ weight.T` over any leading axes. `views` are out, x, weight, bias and residual."""
     out, x, weight, bias, residual = views
-    problem = GemmProblem(views, ("out", "x", "weight", "bias", "residual"))
+    problem = GemmProblem(views, tensor_names("linear"))
     if x is None or weight is None or len(weight.shape) != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ArgumentError(f"x must be (..., K) and weight (N, K), not {x and x.shape} and {weight and weight.shape}")
     rows, (n, k) = x.shape[:-1], weight.shape

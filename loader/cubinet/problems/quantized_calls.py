@@ -6,6 +6,7 @@ from typing import Any
 
 from cubinet.dtypes import FLOAT8, FLOATS, dtype_name
 from cubinet.errors import ArgumentError
+from cubinet.problems.base import tensor_names
 from cubinet.problems.gemm import Bound, GemmProblem, Mode
 from cubinet.problems.gemm_calls import as_matrices, check_dtype, linear_epilogues, result_dtype
 from cubinet.problems.view import View
@@ -31,7 +32,7 @@ def _check_scales(scale_a: View | None, scale_b: View | None) -> None:
 
 def scaled_gemm(views: Sequence[Any], options: tuple[Any, ...], _: object) -> GemmProblem:
     (out, a, b, scale_a, scale_b, bias), (out_dtype, fast_accumulate) = views, options
-    problem = GemmProblem(views, ("out", "a", "b", "scale_a", "scale_b", "bias"))
+    problem = GemmProblem(views, tensor_names("scaled_gemm"))
     if a is None or b is None or (len(a.shape), len(b.shape)) != (2, 2) or a.shape[1] != b.shape[0]:
         raise ArgumentError(f"a must be (M, K) and b (K, N), not {a and a.shape} and {b and b.shape}")
     if a.dtype not in (*FLOAT8, "int8"):
@@ -65,7 +66,7 @@ def scaled_gemm(views: Sequence[Any], options: tuple[Any, ...], _: object) -> Ge
 
 def grouped_gemm(views: Sequence[Any], options: tuple[Any, ...], _: object) -> GemmProblem:
     out, a, b, scale_a, scale_b, offsets = views
-    problem = GemmProblem(views, ("out", "a", "b", "scale_a", "scale_b", "offsets"))
+    problem = GemmProblem(views, tensor_names("grouped_gemm"))
     if a is None or b is None or (len(a.shape), len(b.shape)) != (2, 3) or a.shape[1] != b.shape[1]:
         raise ArgumentError(f"a must be (T, K) and b (E, K, N), not {a and a.shape} and {b and b.shape}")
     if a.dtype not in (dtypes := ("bfloat16", "float16", *FLOAT8)):

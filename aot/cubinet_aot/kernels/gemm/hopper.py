@@ -102,7 +102,7 @@ class HopperGemm(Gemm):
         base = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
         ring = Ring(base + self.memory.ring_barriers, self.design.stages)
         handles = [tma.handle(each) for each in (left, left_edge, right, right_edge, out)]
-        maps = tma.Maps(*handles[:2], edge_heights[0]), tma.Maps(*handles[2:4], edge_heights[1])
+        maps = tuple([tma.Maps(handles[2 * side], handles[2 * side + 1], edge_heights[side]) for side in range(2)])
 
         if warp == 0:
             if lane < self.design.stages:
