@@ -59,7 +59,7 @@ def measure(report: Report, name: str, shape, view, dtype: torch.dtype, size: in
     if size >= LARGE:
         dense = torch.empty(2, targets[0].nbytes // 4096 * 512, dtype=torch.int64, device="cuda").random_()
         contenders["ceiling"] = lambda _: copy_dense(*dense)
-    aligned = is_permutation and "odd" not in name
+    aligned = is_permutation and "odd" not in name and "3 channels" not in name
     report.measure(
         contenders, launches, name=name, width=dtype.itemsize, size=size, permutation=is_permutation, aligned=aligned
     )

@@ -1,5 +1,6 @@
 """What a call costs the host, and how soon a new process has its first result."""
 
+import compileall
 import json
 import statistics
 import subprocess
@@ -98,6 +99,7 @@ def first_result(*bundles: str) -> float:
 if __name__ == "__main__":
     report = Report("host", __doc__)
     report.summary = cached_calls(report) | {"linear, a new shape": new_shapes(report)}
+    compileall.compile_dir(Path(cubinet.__file__).parent, quiet=1)  # as an installed package is
     report.summary |= {"first result": first_result(report.bundles[0]), "first result, cuBLAS": first_result()}
     print(json.dumps(report.summary, indent=1))
     report.write()

@@ -14,9 +14,9 @@ def _plus(x: Any, operand: Any) -> Any:
     return if_given(operand, lambda value: x + value, x)
 
 
-def _plus_row(x: Any, row: Any) -> Any:
+def _plus_bias(x: Any, bias: Any) -> Any:
     """A row has few distinct values, so adding zeros costs less than a branch around the additions."""
-    return x + if_given(row, lambda value: value, -0.0)
+    return x + if_given(bias, lambda value: value, -0.0)
 
 
 def _activated(x: Any, choice: Any) -> Any:
@@ -25,7 +25,7 @@ def _activated(x: Any, choice: Any) -> Any:
 
 @epilogue(bias=_BIAS)
 def bias(accum: Any, bias: Any) -> Any:
-    return _plus(accum, bias)
+    return _plus_bias(accum, bias)
 
 
 @epilogue(activation=_ACTIVATION)
@@ -40,7 +40,7 @@ def residual(accum: Any, residual: Any) -> Any:
 
 @epilogue(bias=_BIAS, activation=_ACTIVATION, residual=_RESIDUAL)
 def linear(accum: Any, bias: Any, activation: Any, residual: Any) -> Any:
-    return _plus(_activated(_plus_row(accum, bias), activation), residual)
+    return _plus(_activated(_plus_bias(accum, bias), activation), residual)
 
 
 @epilogue(alpha=Scalar(), beta=Scalar(), C=Full("out", optional=True))
@@ -50,7 +50,7 @@ def alpha_beta(accum: Any, alpha: Any, beta: Any, C: Any) -> Any:
 
 @epilogue(scale_a=Column("float32"), scale_b=Row("float32"), bias=_BIAS)
 def scaled(accum: Any, scale_a: Any, scale_b: Any, bias: Any) -> Any:
-    return _plus(accum * scale_a * scale_b, bias)
+    return _plus_bias(accum * scale_a * scale_b, bias)
 
 
 @epilogue(gated=True, activation=Choice("silu", "gelu_tanh"))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -44,24 +45,27 @@ class _Launcher(Operations):
         for launch in launches:
             if (out := launch(tensors, scalars)) is not None:
                 return out
-        launch = self._prepare(Call(op, tensors, options))
+        for launch in self._bind(Call(op, tensors, options)):
+            if (out := launch(tensors, scalars)) is not None:
+                break
         with self._lock:
             self._launches.pop(key, None)
             if len(self._launches) >= MAX_LAUNCHES:
                 del self._launches[next(iter(self._launches))]
             self._launches[key] = (launch, *launches[: _MOST_ALIKE - 1])
-        return launch(tensors, scalars)
+        return out
 
     def _describe(self, call: Call) -> Problem:
         views = views_of(call.tensors, tensor_names(call.op, call.options))
         return DESCRIBERS[call.op](views, call.options, self._selector.catalog.epilogues)
 
-    def _prepare(self, call: Call) -> Launch:
+    def _bind(self, call: Call) -> Iterator[Launch]:
         problem = self._describe(call)
-        index = gpu_of(call.tensors, problem, real=True)
-        runtime = _runtime()
-        choice = self._choose(call, problem, runtime.describe_gpu(index))
-        return runtime.bind(problem, choice, call.tensors, index, self._selector.catalog, self._repack)
+        gpu = gpu_of(call.tensors, problem, real=True)
+        choice = self._choose(call, problem, _late("gpu").describe_gpu(gpu))
+        return (
+            _late("launch").Binding(problem, choice, gpu, self._selector.catalog, self._repack).launches(call.tensors)
+        )
 
     def _choose(self, call: Call, problem: Problem, device: Device) -> Choice | None:
         return None if problem.is_empty else self._selector.choose(problem, device)
@@ -77,11 +81,9 @@ class _Launcher(Operations):
 
 
 @cache
-def _runtime() -> Any:
-    """Imported at the first launch: it brings in `tvm_ffi`, which touches CUDA and so breaks a later fork."""
-    import cubinet.runtime
-
-    return cubinet.runtime
+def _late(module: str) -> Any:
+    """Imports a module that needs torch or `tvm_ffi`, which touches CUDA and so would break a later fork."""
+    return importlib.import_module(f"cubinet.{module}")
 
 
 class Plan(_Launcher):
@@ -185,13 +187,13 @@ class Kernels(_Launcher):
 
     def device(self) -> Device:
         """The current GPU, as selection sees it."""
-        return _runtime().describe_gpu(None)
+        return _late("gpu").describe_gpu(None)
 
     def preload(self) -> int:
         """Check and load now every artifact that the current GPU can run. Returns how many."""
         usable = self.find(arch=self.device())
         for artifact in usable:
-            _runtime().entry(artifact, self._selector.catalog)
+            _late("ffi").entry(artifact, self._selector.catalog)
         return len(usable)
 
     def _inspect(self, op: Any, args: Any, kwargs: Any, arch: str | Device | None) -> tuple[Call, Problem, Device]:
@@ -202,7 +204,7 @@ class Kernels(_Launcher):
         problem = self._describe(call)
         if arch is not None:
             return call, problem, _named(arch)
-        return call, problem, _runtime().describe_gpu(gpu_of(call.tensors, problem, real=False))
+        return call, problem, _late("gpu").describe_gpu(gpu_of(call.tensors, problem, real=False))
 
 
 def _operation(op: Any) -> Any:

@@ -59,7 +59,6 @@ class Schedule(NamedTuple):
     clusters: int = 1  # how many run at once; they loop over the tiles
     band: int = 1  # tile rows that are swept together
     stream_b: int = 0  # 1 if B is read only once, and so should not push other data out of L2
-    stagger: int = 0  # K tiles by which each output tile starts further along K than the last, wrapping around
 
 
 class Axis(NamedTuple):

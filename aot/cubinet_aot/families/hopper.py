@@ -44,12 +44,13 @@ def _design(request: Any, shape: Shape) -> tuple[Design, int]:
     k = request.tile[2] if request.tile and len(request.tile) > 2 else shape.lines * _LINE // size
     cluster: Any = (*(request.cluster or shape.cluster), 1)[:3]
     is_narrow = m < 64 or shape.cluster[2] == 8
-    swap = is_narrow or request.out_layout == "column"
+    # The instruction's rows come in 64s, so any other M goes along its columns.
+    swap = is_narrow or request.out_layout == "column" or m not in (64, 128, 256)
     (p, q), names = ((n, m), "NM") if swap else ((m, n), "MN")
     teams = 2 if shape.schedule == "pingpong" else 1
     team_warps = 4 if teams == 2 or p % 128 else 8
     promotes = request.dtype in FLOAT8 and request.precision == "full"
-    accumulators, step = p * q // (32 * team_warps) + promotes * q // 2, 8 if is_narrow else 32
+    accumulators, step = p * q // (32 * team_warps) + promotes * q // 2, 8 if is_narrow else 16
 
     require(p in (64, 128, 192, 256), f"needs the tile's {names[0]} to be 64, 128, 192 or 256")
     require(q % step == 0 and q <= 256, f"needs the tile's {names[1]} to be a multiple of {step} up to 256")
@@ -59,11 +60,15 @@ def _design(request: Any, shape: Shape) -> tuple[Design, int]:
     require(request.b_layout == "column" or n % 64 == 0, "needs row-major B in tiles of a multiple of 64 columns")
     require(max(cluster[:2]) <= 2 and cluster[2] <= 8, "clusters at most 2 blocks along M and N, and 8 along K")
     require(cluster[1] == 1 or m % 16 == 0, "shares A only in tiles whose M is a multiple of 16")
+    require(not is_gated(request) or n % 32 == 0, "gates only in tiles whose N is a multiple of 32")
     require(teams == 1 or cluster[2] == 1, "splits K only in the cooperative schedule")
     require(not request.grouped or teams == cluster[2] == 1, "runs groups cooperatively, without splitting K")
     store: Any = "direct" if is_narrow or request.out_layout == "any" or (is_gated(request) and swap) else "tma"
     if store == "tma" and (request.out_alignment or 16) < 16:
         store = "staged"
+    if swap and store != "direct" and request.out_layout == "row":
+        is_plain = store == "tma" and ITEMSIZE[request.out_dtype] == 2 and request.scaling != "block"
+        require(is_plain, f"has tiles of {m} rows only for aligned 16-bit results without block scales")
     require(not (request.grouped and swap and store != "direct"), "writes groups row-major")
     return Design((m, n, k), shape.schedule, teams * team_warps, 0, cluster, swap, store), accumulators
 
@@ -81,7 +86,8 @@ def _variant(request: Any, shape: Shape) -> Variant:
         store != "staged" or accumulators <= 128 or not request.epilogue,
         "has too few registers for an unaligned output in this tile",
     )
-    require(store != "staged" or columns >= 32, "needs a wider tile for an unaligned gated output")
+    require(store != "staged" or columns >= 32, "needs a wider tile for an unaligned output")
+    require(store == "direct" or columns >= 16, "needs a wider tile for a gate")
     design = replace(design, fragment=(columns, 8 if gated else 16) if swap else (16, columns))
 
     # TMA writes whole 16-byte pieces, even past the end of a row. A gate's halves alternate in eights.
@@ -90,7 +96,7 @@ def _variant(request: Any, shape: Shape) -> Variant:
         request.out_dtype,
         "any" if store == "direct" else request.out_layout,
         piece * out_size,
-        (piece, gate_block) if swap else (1, max(piece, gate_block)),
+        (piece, gate_block) if request.out_layout == "column" else (1, max(piece, gate_block)),
     )
     operands = (Operand(request.dtype, request.a_layout, 16), Operand(request.b_dtype, request.b_layout, 16), out)
     most = min(_MOST_STAGES, CAPACITY // ((m + n) * k * ITEMSIZE[request.dtype]))

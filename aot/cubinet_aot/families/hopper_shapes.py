@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from cubinet.dtypes import FLOAT8
+from cubinet.dtypes import FLOAT8, ITEMSIZE
+from cubinet_aot.families.gemm import is_gated
 from cubinet_aot.families.request import GemmRequest
 
 
@@ -29,7 +30,10 @@ def _splitting(m: int, n: int, lines: int = 1) -> Shape:
 _DECODE = [narrow(8), narrow(16), narrow(32)]
 _MIDDLE = [_splitting(64, 64, 2), _splitting(64, 96, 2), _splitting(64, 128), _splitting(64, 192)]
 _MIDDLE += [_splitting(128, n) for n in (64, 96, 128, 160, 192)]
-_PREFILL = [Shape(128, 224), Shape(128, 256), Shape(256, 160), *(Shape(128, n, "pingpong") for n in (128, 160, 192))]
+_PREFILL = [Shape(128, 224), Shape(128, 256), Shape(256, 160)]
+_PREFILL += [Shape(128, n, "pingpong") for n in (96, 128, 160, 192)]
+# Swapped, for an M that multiples of 128 would round up by much.
+_UNEVEN = [*(_splitting(m, 128) for m in (96, 144, 160, 192)), Shape(160, 256), Shape(192, 256)]
 
 
 def default_shapes(request: GemmRequest) -> list[Shape]:
@@ -40,4 +44,4 @@ def default_shapes(request: GemmRequest) -> list[Shape]:
     if request.dtype in FLOAT8 and request.precision == "full":
         # A second set of accumulators leaves no room for the largest tiles.
         return [*_DECODE, *_MIDDLE, Shape(256, 128)]
-    return [*_DECODE, *_MIDDLE, *_PREFILL]
+    return [*_DECODE, *_MIDDLE, *_PREFILL, *_UNEVEN * (ITEMSIZE[request.dtype] == 2 and not is_gated(request))]

@@ -57,7 +57,7 @@ def _cost(problem: "CopyProblem", artifact: Artifact, device: Device) -> float:
         slots, per_block = _rounded_up(x, tile_x) * _rounded_up(y, tile_y) * size(outer), tile_x * tile_y
         is_vector = artifact.operands["out"].layout != "any"
         traffic = _traffic(problem, reads, writes) * (1 if is_vector else 1.2)
-        instructions = slots * (2 + 50 / vector if is_vector else 12 + 256 / tile_x) + slots // per_block * 256 * 60
+        instructions = slots * (1.5 + 20 / vector if is_vector else 12 + 256 / tile_x) + slots // per_block * 256 * 90
     else:
         _, positions, outer = problem.planes(design.schedule)  # type: ignore[misc]
         per_tile, is_aligned = problem.plane_tiling(design.schedule, per_block := design.tile[0])

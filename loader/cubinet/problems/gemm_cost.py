@@ -32,6 +32,7 @@ class Constants(NamedTuple):
     idle_gain: float = 0.378  # a part-filled wave runs at higher clocks
     store: float = 5.07e-5  # for each result
     direct_store: float = 8.89e-5
+    transposed_store: float = 6e-5
     staged_store: float = 6.34e-5
     epilogue: float = 4.13e-5
     tile: float = 0.0621
@@ -76,6 +77,8 @@ class Profile:
                 self.step += c.promotion * m * n * k / 128 * 8 / design.warps
             self.step_latency = max(c.latency / design.stages, self.loaded / c.intake_rate)
         per_result = {"tma": c.store, "direct": c.direct_store, "staged": c.staged_store}[design.store]
+        if design.swap and design.store == "tma" and artifact.operands["out"].layout == "row":
+            per_result = c.transposed_store
         self.finish = m * n * (per_result + c.epilogue * (artifact.epilogue is not None))
         self.exchange = c.split + c.exchange * m * n
 

@@ -26,7 +26,7 @@ def _size(problem: "GemmProblem") -> Size:
         # The sizes are on the device. Even routing leaves a group within a deviation of the mean.
         batches = min(m, problem.b.shape[0])
         m = min(m, round(m / batches + (m / batches) ** 0.5))
-    step = 64 if m > 64 else 16 if m > 8 else 8
+    step = 64 if m > 1024 else 16 if m > 8 else 8
     return batches, -(-m // step) * step, problem.n, problem.k
 
 

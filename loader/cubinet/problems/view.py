@@ -26,8 +26,9 @@ class View(NamedTuple):
 
     @staticmethod
     def of(shape: Sequence[int], strides: Sequence[int], dtype: str, address: int = 0) -> "View":
-        used = tuple([stride if extent > 1 else 0 for extent, stride in zip(shape, strides, strict=True)])
-        return View(tuple(shape), used, dtype, power_of_two_in(address))
+        if 1 in shape or 0 in shape:
+            strides = [stride if extent > 1 else 0 for extent, stride in zip(shape, strides, strict=True)]
+        return View(tuple(shape), tuple(strides), dtype, power_of_two_in(address))
 
     @staticmethod
     def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:

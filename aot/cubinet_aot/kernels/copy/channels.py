@@ -17,6 +17,7 @@ from cubinet_aot.kernels.entry import Divisor
 from cubinet_aot.kernels.numeric import element, join
 
 _BATCH = 8
+Placement = Callable[[Int32], Int32]
 
 
 class Planes(NamedTuple):
@@ -66,12 +67,16 @@ class ChannelCopy(Copy):
         ends = ends._replace(source=ends.source + base.source, target=ends.target + base.target)
         shared = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
         ptx.wait_for_previous_kernel(self.variant.arch)
-        if planes.is_aligned != 0:
-            self._copy(self.vector, Int64(tile) * Int64(planes.per_tile), ends, planes, shared)
+        first = Int64(tile) * Int64(planes.per_tile)
+        if planes.is_aligned == 0:
+            self._copy(1, _swizzled, first, ends, planes, shared)
+        elif planes.channels.value & 1 == 0:
+            self._copy(self.vector, _swizzled, first, ends, planes, shared)
         else:
-            self._copy(1, Int64(tile) * Int64(planes.per_tile), ends, planes, shared)
+            # An odd number of channels spreads over the banks by itself.
+            self._copy(self.vector, Int32, first, ends, planes, shared)
 
-    def _copy(self, width: int, first: Int64, ends: Ends, planes: Planes, shared: Int32) -> None:
+    def _copy(self, width: int, place: Placement, first: Int64, ends: Ends, planes: Planes, shared: Int32) -> None:
         size, channels = self.target_size, planes.channels.value
         count = Int32(cutlass.min(planes.positions - first, Int64(planes.per_tile)))
         shift = 5 if width == 1 else 3  # this many lanes go along a plane before the next plane's turn
@@ -86,13 +91,16 @@ class ChannelCopy(Copy):
             start = Int64(channel) * planes.stride + (first + Int64(position)) * own_size
             return Item(address + start, (position * channels + channel) * size, channels * size, position < count)
 
+        def at(offset: Int32) -> Int32:
+            return shared + place(offset)
+
         source, target = (planar, interleaved) if self.interleaves else (interleaved, planar)
         self._sweep(
             width,
-            lambda indices: self._read([source(ends.source, self.source_size, i) for i in indices], width, shared),
+            lambda indices: self._read([source(ends.source, self.source_size, i) for i in indices], width, at),
         )
         cute.arch.sync_threads()
-        self._sweep(width, lambda indices: self._write([target(ends.target, size, i) for i in indices], width, shared))
+        self._sweep(width, lambda indices: self._write([target(ends.target, size, i) for i in indices], width, at))
 
     @cute.jit
     def _sweep(self, width: cutlass.Constexpr[int], move: cutlass.Constexpr[Callable[[list[Int32]], None]]) -> None:
@@ -101,26 +109,24 @@ class ChannelCopy(Copy):
         for start in cutlass.range(0, items, step, unroll=1):
             move([start + cute.arch.thread_idx()[0] + i for i in range(0, step, self.threads)])
 
-    def _read(self, items: list[Item], width: int, shared: Int32) -> None:
+    def _read(self, items: list[Item], width: int, at: Placement) -> None:
         size = self.target_size
         loaded = [ptx.load(item.address, width * self.source_size, when=item.exists) for item in items]
         for item, words in zip(items, loaded, strict=True):
             words = self.converted(words, width)
             if item.step is None:
-                ptx.store(shared + _swizzled(item.offset), words, width * size, when=item.exists)
+                ptx.store(at(item.offset), words, width * size, when=item.exists)
                 continue
             for i in range(width):
-                ptx.store(
-                    shared + _swizzled(item.offset + item.step * i), element(words, i, size), size, when=item.exists
-                )
+                ptx.store(at(item.offset + item.step * i), element(words, i, size), size, when=item.exists)
 
-    def _write(self, items: list[Item], width: int, shared: Int32) -> None:
+    def _write(self, items: list[Item], width: int, at: Placement) -> None:
         size = self.target_size
         for item in items:
             if item.step is None:
-                words = ptx.load(shared + _swizzled(item.offset), width * size)
+                words = ptx.load(at(item.offset), width * size)
             else:
                 offset = ptx.select(item.exists, item.offset, 0)
-                pieces = [ptx.load(shared + _swizzled(offset + item.step * i), size) for i in range(width)]
+                pieces = [ptx.load(at(offset + item.step * i), size) for i in range(width)]
                 words = join([word for piece in pieces for word in piece], size)
             ptx.store(item.address, words, width * size, when=item.exists)

@@ -13,9 +13,11 @@ from cubinet_aot.kernels import ptx
 from cubinet_aot.kernels.gemm.fragment import Fragment, Matrix, Place, assign
 from cubinet_aot.kernels.gemm.graph import Evaluation, Primitives, branch
 from cubinet_aot.kernels.gemm.reduction import Fold, Partials, write_partials
+from cubinet_aot.kernels.gemm.vectors import Vectors
 
 _IDENTITY = Graph("none", (), (Node("accum"),), 0)
 _LINE = 128
+Preloaded = dict[str, list[Int32]]
 Emit = Callable[[Fragment, list[Any], Any], None]
 
 
@@ -47,6 +49,7 @@ class Epilogue:
         self.p_shift, self.q_shift = int(gated and swap), int(gated and not swap)
         self.slabs, self.slab_pitch = slabs, slab_pitch >> self.p_shift
         self.steps = (columns >> self.q_shift) // self.columns
+        self.vectors = Vectors(slabs, self.rows, self.slab_pitch, self.steps, self.columns)
 
     def fake_arguments(self) -> tuple[list[Int64], list[Any]]:
         """The entry's integers that are fixed by a plan, and its arguments that change with each call."""
@@ -87,48 +90,49 @@ class Epilogue:
         """The place in `out` of the accumulators that start at (p, q) of the product."""
         return Place(batch, p >> self.p_shift, q >> self.q_shift, p_end, q_end)
 
-    def prefetch(self, place: Place, arguments: EpilogueArguments) -> None:
-        """Start fetching the warp's operands, so that the main loop hides their latency."""
+    def _inputs(self, arguments: EpilogueArguments, *, full: bool) -> dict[str, Matrix]:
+        pairs = zip(self.graph.tensors, arguments.tensors, strict=True)
+        return {port.name: matrix for port, matrix in pairs if port.source is None and (port.kind == "full") == full}
+
+    def preload(self, place: Place, arguments: EpilogueArguments) -> Preloaded:
+        """Start fetching the warp's operands: full ones into L2, and the others into registers."""
         lane, width = cute.arch.lane_idx(), self.steps * self.columns
-        for port, matrix in zip(self.graph.tensors, arguments.tensors, strict=True):
-            if port.source is not None:
-                continue
-            step = _LINE // ITEMSIZE[self.dtypes[port.name]]
-            if matrix.q_stride is None:
-                spots = [(lane & 15, Int32(0))]
-            elif matrix.p_stride is None:
-                spots = [(Int32(0), lane * 8 % width)]
-            elif self.q_is_contiguous:
+        for name, matrix in self._inputs(arguments, full=True).items():
+            step = _LINE // ITEMSIZE[self.dtypes[name]]
+            if self.q_is_contiguous:
                 spots = [(lane & 15, (lane >> 4) * step + q) for q in range(0, width, 2 * step)]
             else:
                 spots = [(Int32(0), lane + q) for q in range(0, width, 32)]
-            level = "L2" if port.kind == "full" else "L1"
-            for slab in range(1 if matrix.p_stride is None else self.slabs):
-                for p, q in spots:
-                    spot = place.moved(p + slab * self.slab_pitch, q)
-                    wanted = (matrix.address != 0) & (spot.p < spot.p_end) & (spot.q < spot.q_end)
-                    ptx.asm(f"@$1 prefetch.global.{level} [$0];", matrix.at(spot.batch, spot.p, spot.q), wanted)
+            for spot in (place.moved(p + slab * self.slab_pitch, q) for slab in range(self.slabs) for p, q in spots):
+                wanted = (matrix.address != 0) & (spot.p < spot.p_end) & (spot.q < spot.q_end)
+                ptx.asm("@$1 prefetch.global.L2 [$0];", matrix.at(spot.batch, spot.p, spot.q), wanted)
+        vectors = self._inputs(arguments, full=False).items()
+        return {name: self.vectors.load(matrix, self.dtypes[name], place) for name, matrix in vectors}
 
-    @cute.jit
     def finish(
-        self, accumulators: cute.Tensor, place: Place, arguments: EpilogueArguments, emit: cutlass.Constexpr[Emit]
+        self, accumulators: cute.Tensor, place: Place, arguments: EpilogueArguments, preloaded: Preloaded, emit: Emit
     ) -> None:
         """Call `emit(fragment, values, step)` with each finished fragment of `out`."""
-        steps = self.slabs * self.steps
-        size = cute.size(accumulators) // steps
-        if cutlass.const_expr(self.graph is _IDENTITY or steps == 1):
-            for step in cutlass.range_constexpr(steps):
-                self._finish_step(_slice(accumulators, step, size), step, place, arguments, emit)
+        count, matrices = self.slabs * self.steps, self._inputs(arguments, full=False)
+        size = cute.size(accumulators) // count
+        steps = [
+            [[accumulators[step * size + i] for i in range(size)]]
+            + [self.vectors.of_step(matrices[name], words, step) for name, words in preloaded.items()]
+            for step in range(count)
+        ]
+
+        def finish_step(registers: list[list[Any]], step: Any) -> None:
+            words = dict(zip(preloaded, registers[1:], strict=True))
+            self._finish_step(registers[0], words, step, place, arguments, emit)
+
+        if self.graph is _IDENTITY or count == 1:
+            for step, registers in enumerate(steps):
+                finish_step(registers, step)
         else:
-            # One copy of the graph's code serves every step: less to compile and to fetch.
-            current = cute.make_rmem_tensor(size, accumulators.element_type)
-            cases = [partial(_move, current, accumulators, step) for step in range(steps)]
-            for step in cutlass.range(steps, unroll=1):
-                branch(step, cases)
-                self._finish_step(_slice(current, 0, size), step, place, arguments, emit)
+            _in_one_loop(steps, finish_step)
 
     def _finish_step(
-        self, values: list[Any], step: Any, place: Place, arguments: EpilogueArguments, emit: Emit
+        self, values: list[Any], words: Preloaded, step: Any, place: Place, arguments: EpilogueArguments, emit: Emit
     ) -> None:
         graph = self.graph
         place = place.moved(step // self.steps * self.slab_pitch, step % self.steps * self.columns)
@@ -141,6 +145,8 @@ class Epilogue:
         }
 
         def read(name: str) -> list[Float32]:
+            if name in words:
+                return self.vectors.spread(matrices[name], self.dtypes[name], words[name], fragment, step)
             return [numbers[name]] * count if name in numbers else fragment.load(matrices[name], self.dtypes[name])
 
         def selector(name: str) -> Int32:
@@ -169,10 +175,23 @@ class Epilogue:
         emit(fragment, result, step)
 
 
-def _slice(registers: cute.Tensor, step: int, size: int) -> list[Any]:
-    return [registers[step * size + i] for i in range(size)]
+def _in_one_loop(steps: list[list[list[Any]]], body: Callable[[list[list[Any]], Int32], None]) -> None:
+    """One copy of the body's code serves every step's registers: less to compile, and less to fetch."""
+    current = [cute.make_rmem_tensor(len(values), type(values[0])) for values in steps[0]]
+
+    def move(registers: list[list[Any]]) -> None:
+        ptx.asm("")  # keeps this a branch: as selects, every step would pay for all the others
+        for target, values in zip(current, registers, strict=True):
+            assign(target, values)
+
+    def run(step: Int32) -> None:
+        branch(step, [partial(move, registers) for registers in steps])
+        body([[each[i] for i in range(cute.size(each))] for each in current], step)
+
+    _repeat(len(steps), run)
 
 
-def _move(target: cute.Tensor, accumulators: cute.Tensor, step: int) -> None:
-    ptx.asm("")  # keeps this a branch: as selects, every step would pay for all the others
-    assign(target, _slice(accumulators, step, cute.size(target)))
+@cute.jit
+def _repeat(count: cutlass.Constexpr[int], body: cutlass.Constexpr[Callable[[Int32], None]]) -> None:
+    for step in cutlass.range(count, unroll=1):
+        body(step)

@@ -60,62 +60,57 @@ class Fragment:
 
     @cute.jit
     def load(self, matrix: Matrix, dtype: cutlass.Constexpr[str]) -> list[Float32]:
-        """The matrix's value for each of the thread's. Those past the edge repeat the last inside."""
-        wanted = [(p * (matrix.p_stride is not None), q * (matrix.q_stride is not None)) for p, q in self.offsets]
-        distinct = list(dict.fromkeys(wanted))
-        values = cute.make_rmem_tensor(len(distinct), Float32)
-        if cutlass.const_expr(self.q_is_contiguous and matrix.q_stride is not None):
+        """The matrix's value for each of the thread's. Those past the edge are zero."""
+        values = cute.make_rmem_tensor(len(self.offsets), Float32)
+        if cutlass.const_expr(self.q_is_contiguous):
             if self._takes_pairs(matrix, dtype):
-                assign(values, self._load_pairs(matrix, dtype, distinct))
+                assign(values, self._load(matrix, dtype, 2, ITEMSIZE[dtype]))
             else:
-                assign(values, self._load_singly(matrix, dtype, distinct))
+                assign(values, self._load(matrix, dtype, 1, matrix.q_stride))
         else:
-            assign(values, self._load_singly(matrix, dtype, distinct))
-        return [values[distinct.index(offset)] for offset in wanted]
+            assign(values, self._load(matrix, dtype, 1, matrix.q_stride))
+        return [values[i] for i in range(len(self.offsets))]
 
     @cute.jit
     def store(self, matrix: Matrix, dtype: cutlass.Constexpr[str], values: Sequence[Any]) -> None:
         """Write the values that belong to the output, straight from registers."""
         if cutlass.const_expr(self.q_is_contiguous):
             if self._takes_pairs(matrix, dtype):
-                self._store_pairs(matrix, dtype, values)
+                self._store(matrix, dtype, values, 2, ITEMSIZE[dtype])
             else:
-                self._store_singly(matrix, dtype, values)
+                self._store(matrix, dtype, values, 1, matrix.q_stride)
         else:
-            self._store_singly(matrix, dtype, values)
+            self._store(matrix, dtype, values, 1, matrix.q_stride)
 
     def _takes_pairs(self, matrix: Matrix, dtype: str) -> Boolean:
         size, place = ITEMSIZE[dtype], self.place
-        bits = matrix.address | matrix.batch_stride | (0 if matrix.p_stride is None else matrix.p_stride)
+        bits = matrix.address | matrix.batch_stride | matrix.p_stride
         return (matrix.q_stride == size) & (bits & (2 * size - 1) == 0) & (place.q_end - place.q >= self.columns)
 
-    def _row(self, matrix: Matrix, p: int) -> Int64:
-        return matrix.at(self.place.batch, cutlass.min(self.p + p, self.place.p_end - 1))
+    def _spots(self, matrix: Matrix, width: int, stride: Any) -> list[tuple[int, Int64, int, Boolean]]:
+        """For each run of `width` values: its first, its address as a base and an offset, and whether it is inside."""
+        rows = {p: matrix.at(self.place.batch, self.p + p) + Int64(self.q) * stride for p in range(0, self.rows, 8)}
+        spots, inside = [], self.inside()
+        for i, (p, q) in list(enumerate(self.offsets))[::width]:
+            if isinstance(stride, int):
+                spots.append((i, rows[p], q * stride, self.place.p_end - self.p > p))
+            else:
+                spots.append((i, rows[p], 0, inside[i]))
+                rows[p] += stride * (7 if q % 2 else 1)
+        return spots
 
-    def _load_pairs(self, matrix: Matrix, dtype: str, offsets: list[tuple[int, int]]) -> list[Float32]:
-        size = ITEMSIZE[dtype]
-        rows = {p: self._row(matrix, p) + Int64(self.q) * size for p in dict(offsets)}
-        words = [word for p, q in offsets[::2] for word in ptx.load(rows[p], 2 * size, q * size)]
-        return [value for word in words for value in to_floats(word, dtype)]
+    def _load(self, matrix: Matrix, dtype: str, width: int, stride: Any) -> list[Float32]:
+        loads = [
+            ptx.load(base, width * ITEMSIZE[dtype], offset, when=inside)
+            for _, base, offset, inside in self._spots(matrix, width, stride)
+        ]
+        return [
+            value for words in loads for value in [each for word in words for each in to_floats(word, dtype)][:width]
+        ]
 
-    def _load_singly(self, matrix: Matrix, dtype: str, offsets: list[tuple[int, int]]) -> list[Float32]:
-        rows = {p: self._row(matrix, p) for p in dict(offsets)}
-        stride = 0 if matrix.q_stride is None else matrix.q_stride
-        addresses = (rows[p] + Int64(cutlass.min(self.q + q, self.place.q_end - 1)) * stride for p, q in offsets)
-        return [to_floats(ptx.load(address, ITEMSIZE[dtype])[0], dtype)[0] for address in addresses]
-
-    def _store_pairs(self, matrix: Matrix, dtype: str, values: Sequence[Any]) -> None:
-        size = ITEMSIZE[dtype]
-        rows = {p: matrix.at(self.place.batch, self.p + p) + Int64(self.q) * size for p in dict(self.offsets)}
-        for i in range(0, len(values), 2):
-            p, q = self.offsets[i]
-            inside = self.place.p_end - self.p > p
-            ptx.store(rows[p], to_words(values[i : i + 2], dtype), 2 * size, q * size, when=inside)
-
-    def _store_singly(self, matrix: Matrix, dtype: str, values: Sequence[Any]) -> None:
-        rows = {p: matrix.at(self.place.batch, self.p + p, self.q) for p in dict(self.offsets)}
-        for (p, q), value, inside in zip(self.offsets, values, self.inside(), strict=True):
-            ptx.store(rows[p] + matrix.q_stride * q, to_words([value], dtype), ITEMSIZE[dtype], when=inside)
+    def _store(self, matrix: Matrix, dtype: str, values: Sequence[Any], width: int, stride: Any) -> None:
+        for i, base, offset, inside in self._spots(matrix, width, stride):
+            ptx.store(base, to_words(values[i : i + width], dtype), width * ITEMSIZE[dtype], offset, when=inside)
 
 
 def assign(registers: cute.Tensor, values: Sequence[Any]) -> None:

@@ -4,6 +4,8 @@ In the cooperative schedule the consumer warpgroups share each tile. In ping-pon
 turn, so that one's epilogue runs under the other's main loop.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +20,7 @@ from cubinet_aot.kernels.gemm.block_scales import BlockScales
 from cubinet_aot.kernels.gemm.epilogue import Epilogue
 from cubinet_aot.kernels.gemm.fragment import Place
 from cubinet_aot.kernels.gemm.operands import Gemm, Operands
-from cubinet_aot.kernels.gemm.pipeline import Ring
+from cubinet_aot.kernels.gemm.pipeline import Cluster, Ring
 from cubinet_aot.kernels.gemm.producer import Producer
 from cubinet_aot.kernels.gemm.split_k import add_across_cluster
 from cubinet_aot.kernels.gemm.staging import Staging
@@ -45,7 +47,13 @@ class HopperGemm(Gemm):
         self.producer = Producer(self, self.dealer, self.memory, self.loaders, self.scales)
         self.main_loop = MainLoop(variant, self.loaders, self.team_warps, self.scales)
         self.epilogue = Epilogue(variant, self.main_loop.slabs, self.tile_q, 16 * self.team_warps)
-        self.staging = Staging(self.out.dtype, self.epilogue.columns, self.memory.staging_buffers, variant.arch)
+        self.staging = Staging(
+            self.out.dtype,
+            self.epilogue.columns,
+            self.memory.staging_buffers,
+            variant.arch,
+            transposed=not self.epilogue.q_is_contiguous,
+        )
         # Taking registers from the producer needs it to be a whole warpgroup.
         accumulators = (self.main_loop.slabs + self.main_loop.promotes) * self.tile_q // 2
         self.reallocates = design.warps > 4 and accumulators > 64
@@ -73,17 +81,27 @@ class HopperGemm(Gemm):
             stream=stream,
         )
 
-    def _describe(self, side: int, matrix: Any, batches: Int32, rows: Int32, depth: Int32, sharers: Int32) -> Any:
+    @cute.jit
+    def _describe(
+        self, side: cutlass.Constexpr[int], matrix: Any, batches: Int32, rows: Int32, depth: Int32, sharers: Int32
+    ) -> Any:
         """An operand's map for whole tiles, its map for the last, and that one's height."""
+        height = self.loaders[side].height // sharers
+        whole = self.loaders[side].describe(matrix, batches, rows, depth, height)
+        edge, edge_height = whole.value, self._edge_height(side, rows, sharers)
+        if edge_height != height:
+            edge = self.loaders[side].describe(matrix, batches, rows, depth, edge_height).value
+        return whole, replace(whole, value=edge), edge_height
+
+    def _edge_height(self, side: int, rows: Int32, sharers: Int32) -> Int32:
         loader = self.loaders[side]
-        whole = loader.describe(matrix, batches, rows, depth, loader.height // sharers)
         if not loader.k_major:
-            return whole, whole, Int32(0)
+            return loader.height // sharers
         # Groups end anywhere, so their short tiles get half a box.
         is_grouped = self.variant.grouped and side == self.design.swap
-        last = cutlass.min(rows, loader.rows // 2) if is_grouped else (rows - 1) % loader.rows + 1
-        height = loader.edge_height(last, sharers)
-        return whole, loader.describe(matrix, batches, rows, depth, height), height
+        return loader.edge_height(
+            cutlass.min(rows, loader.rows // 2) if is_grouped else (rows - 1) % loader.rows + 1, sharers
+        )
 
     @cute.kernel
     def kernel(
@@ -140,12 +158,13 @@ class HopperGemm(Gemm):
         cursor, tile = self.dealer.first(index, work)
         while tile.exists:
             place = self.epilogue.place(tile.batch, tile.p + member * 16, tile.q, tile.p_end, tile.q_end)
-            self.epilogue.prefetch(place, work.operands.epilogue)
+            preloaded = self.epilogue.preload(place, work.operands.epilogue)
             _, k_tiles = self.dealer.k_range(tile, work)
             self._take_turn(team, index >= work.clusters)
             pass_turn = partial(self._pass_turn, team, work.order.count - index > work.clusters)
             accumulators = self.main_loop.run(reader, position, k_tiles, pass_turn)
-            self.finish(accumulators, place, warp, base, work, emit)
+            finish = partial(self.epilogue.finish, accumulators, place, work.operands.epilogue, preloaded, emit)
+            self._gather(accumulators, place, warp, base, work.cluster, finish)
             position, index = ring.skip(position, self.teams * k_tiles), index + self.teams * work.clusters
             cursor, tile = self.dealer.find(cursor, index, work)
         if cutlass.const_expr(self.design.store == "tma"):
@@ -160,24 +179,25 @@ class HopperGemm(Gemm):
             ptx.asm("@$1 bar.arrive $0, 256;", 2 - team, precedes_a_tile)
 
     @cute.jit
-    def finish(
+    def _gather(
         self,
         accumulators: cute.Tensor,
         place: Place,
         warp: Int32,
         base: Int32,
-        work: Work,
-        emit: cutlass.Constexpr[Any],
+        cluster: Cluster,
+        finish: cutlass.Constexpr[Callable[[], None]],
     ) -> None:
+        """Add up the parts of a split K, and `finish` in the warp that has the sums."""
         is_owner = Boolean(True)
         if cutlass.const_expr(self.dealer.max_cluster[2] > 1):
-            if work.cluster.k > 1:
+            if cluster.k > 1:
                 if cutlass.const_expr(self.memory.inbox_reuses_stages):
                     pipeline.sync_cluster()
                 inbox, barrier = base + self.memory.inbox, base + self.memory.inbox_barriers + warp * 8
-                is_owner = add_across_cluster(accumulators, work.cluster, warp, inbox, barrier)
+                is_owner = add_across_cluster(accumulators, cluster, warp, inbox, barrier)
         if is_owner & (place.p < place.p_end) & (place.q < place.q_end):
-            self.epilogue.finish(accumulators, place, work.operands.epilogue, emit)
+            finish()
 
     def _emitter(self, buffers: Int32, target: Int64, operands: Operands) -> Any:
         if self.design.store == "direct":

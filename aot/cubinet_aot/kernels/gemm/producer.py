@@ -8,7 +8,6 @@ import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
 from cubinet_aot.families.hopper_memory import SharedMemory
-from cubinet_aot.kernels import ptx
 from cubinet_aot.kernels.gemm import pipeline, tma
 from cubinet_aot.kernels.gemm.block_scales import BlockScales
 from cubinet_aot.kernels.gemm.operands import Gemm
@@ -45,7 +44,7 @@ class Producer:
         index, position = cute.arch.cluster_idx()[0], Int32(0)
         cursor, tile = self.dealer.first(index, work)
         while tile.exists:
-            position = self._fill_tile(filler(tile), self.dealer.k_range(tile, work), index, ring, position, work)
+            position = self._fill_tile(filler(tile), *self.dealer.k_range(tile, work), ring, position)
             index += work.clusters
             cursor, tile = self.dealer.find(cursor, index, work)
         if stays:
@@ -55,15 +54,12 @@ class Producer:
 
     @cute.jit
     def _fill_tile(
-        self, fill: cutlass.Constexpr[Fill], k_range: Any, index: Int32, ring: Ring, position: Int32, work: Work
+        self, fill: cutlass.Constexpr[Fill], first: Int32, count: Int32, ring: Ring, position: Int32
     ) -> Int32:
-        (first, count), turn = k_range, Int32(0)
-        if work.stagger != 0:
-            turn = (index & 1023) * work.stagger % count
-        for _ in cutlass.range(count, unroll=1):
+        for k_tile in cutlass.range(first, first + count, unroll=1):
             ring.wait_until_free(position)
-            fill((first + turn) * self.tile_k, ring.stage(position), ring.filled(position))
-            position, turn = ring.next(position), ptx.select(turn == count - 1, 0, turn + 1)
+            fill(k_tile * self.tile_k, ring.stage(position), ring.filled(position))
+            position = ring.next(position)
         return position
 
     def _tile_filler(self, maps: Any, policies: tuple[Int64, Int64], base: Int32, work: Work, tile: Tile) -> Fill:

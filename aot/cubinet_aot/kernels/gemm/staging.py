@@ -18,18 +18,21 @@ ROWS = 16
 
 
 class Staging:
-    """`buffers` for each warp, each holding one fragment of `columns`."""
+    """`buffers` for each warp, each holding one fragment of `columns`. With `transposed`, lines run along P."""
 
-    def __init__(self, dtype: str, columns: int, buffers: int, arch: str) -> None:
-        self.has_stmatrix = not arch.startswith("sm_8")
-        self.dtype, self.columns, self.buffers = dtype, columns, buffers
-        self.size = ITEMSIZE[dtype]
-        self.pitch = columns * self.size
-        self.bytes_per_warp = buffers * ROWS * self.pitch
+    def __init__(self, dtype: str, columns: int, buffers: int, arch: str, *, transposed: bool = False) -> None:
+        self.dtype, self.columns, self.buffers, self.transposed = dtype, columns, buffers, transposed
+        self.size, self.has_stmatrix = ITEMSIZE[dtype], not arch.startswith("sm_8")
+        self.pitch, self.buffer_bytes = (ROWS if transposed else columns) * self.size, ROWS * columns * self.size
+        self.bytes_per_warp = buffers * self.buffer_bytes
+
+    def _inner_first(self, along_p: Any, along_q: Any) -> tuple[Any, Any]:
+        return (along_p, along_q) if self.transposed else (along_q, along_p)
 
     def describe(self, out: Matrix, batches: Int32, rows: Int32, columns: Int32) -> tma.TensorMap:
-        strides = [out.p_stride, out.batch_stride]
-        return tma.describe(out.address, self.size, [columns, rows, batches], strides, [self.columns, ROWS, 1])
+        extents, box = (*self._inner_first(rows, columns), batches), (*self._inner_first(ROWS, self.columns), 1)
+        strides = self._inner_first(out.p_stride, out.q_stride)[1], out.batch_stride
+        return tma.describe(out.address, self.size, extents, strides, box)
 
     def _swizzled(self, row: Any, byte: Any) -> Int32:
         offset = row * self.pitch + byte
@@ -38,9 +41,12 @@ class Staging:
     def _fill(self, buffer: Int32, values: list[Any]) -> None:
         lane, words, pair = cute.arch.lane_idx(), to_words(values, self.dtype), 2 * self.size
         if self.size == 2 and self.has_stmatrix:
-            text = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {ptx.registers(1, 4)};"
+            text = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * self.transposed}.shared.b16 [$0], {ptx.registers(1, 4)};"
             for i in range(0, len(words), 4):
-                ptx.asm(text, buffer + self._swizzled(lane & 15, (lane & 16) + i * 8), *words[i : i + 4])
+                line, byte = lane & 15, (lane & 16) + i * 8
+                if self.transposed:
+                    line, byte = (lane & 7) + (lane >> 4) * 8 + i * 4, (lane & 8) * 2
+                ptx.asm(text, buffer + self._swizzled(line, byte), *words[i : i + 4])
             return
         for i in range(len(values) // 2):
             address = buffer + self._swizzled(lane >> 2, ((lane & 3) + i // 2 * 4) * pair)
@@ -49,7 +55,7 @@ class Staging:
     @cute.jit
     def store_by_tma(self, buffers: Int32, target: Int64, fragment: Fragment, values: list[Any], step: Any) -> None:
         """Needs a 16-byte aligned output. The steps of a tile must be a multiple of the buffers."""
-        buffer, place = buffers + step % self.buffers * (ROWS * self.pitch), fragment.place
+        buffer, place = buffers + step % self.buffers * self.buffer_bytes, fragment.place
         cute.arch.cp_async_bulk_wait_group(self.buffers - 1, read=True)
         cute.arch.sync_warp()
         self._fill(buffer, values)
@@ -57,7 +63,7 @@ class Staging:
         cute.arch.sync_warp()
         with cute.arch.elect_one():
             copy = "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [$0, {$2, $3, $4}], [$1];"
-            ptx.asm(copy, target, buffer, place.q, place.p, place.batch)
+            ptx.asm(copy, target, buffer, *self._inner_first(place.p, place.q), place.batch)
         cute.arch.cp_async_bulk_commit_group()
 
     @cute.jit

@@ -87,8 +87,9 @@ class WarpGemm(Gemm):
         cute.arch.cp_async_wait_group(0)
         cute.arch.sync_threads()
         place = self.epilogue.place(batch, p + corner[0], q + corner[1], extents.out_p, extents.out_q)
+        preloaded = self.epilogue.preload(place, operands.epilogue)
         emit = partial(self.staging.store_by_vectors, base + warp * self.staging.bytes_per_warp, operands.out)
-        self.epilogue.finish(self._unpacked(registers), place, operands.epilogue, emit)
+        self.epilogue.finish(self._unpacked(registers), place, operands.epilogue, preloaded, emit)
 
     def _fetch(self, sources: tuple[Source, Source], k_tile: Any, stage: Int32) -> None:
         self.tiles[0].fetch(sources[0], k_tile * self.tile_k, stage)

@@ -21,7 +21,6 @@ class Work(NamedTuple):
     clusters: Int32
     k_tiles: Int32
     k_share: Int32  # K tiles for each block of a split, before the remainder is spread
-    stagger: Int32
 
 
 class Dealer:
@@ -45,7 +44,7 @@ class Dealer:
         if not self.variant.grouped:
             # A cluster that splits K takes only one tile.
             clusters = cutlass.max(cutlass.min(clusters, order.count), order.count * Int32(cluster.k > 1))
-        return Work(operands, order, cluster, clusters, k_tiles, k_tiles // cluster.k, schedule.stagger)
+        return Work(operands, order, cluster, clusters, k_tiles, k_tiles // cluster.k)
 
     def find(self, cursor: Any, index: Int32, work: Work) -> tuple[Any, Tile]:
         return self.tiles.find(cursor, index, work.order, work.cluster, work.operands.extents, work.operands.groups)
