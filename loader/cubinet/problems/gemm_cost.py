@@ -19,28 +19,31 @@ _USABLE = {1: 1.0, 2: 1.0, 3: 0.9, 4: 0.91, 6: 0.73, 8: 0.85}
 class Constants(NamedTuple):
     """Fitted by `benchmarks/cost_model.py`. Rates are for each µs."""
 
-    launch: float = 2.09
-    tensor_cores: float = 1.01  # times the time at the device's rate
-    shared_rate: float = 2.16e5  # bytes through a multiprocessor's shared memory
-    step: float = 0.0405  # for each stage
-    lone_step: float = 0.0535  # more, if no other warpgroup fills the gaps
-    promotion: float = 4.32e-6  # for each accumulator, in each 128 of K
-    intake_rate: float = 1.92e5  # bytes into a multiprocessor
-    latency: float = 1.42  # of a load from memory
-    l2_rate: float = 8.9e6
-    memory: float = 0.933  # times the time at the device's bandwidth
-    idle_gain: float = 0.378  # a part-filled wave runs at higher clocks
-    store: float = 5.07e-5  # for each result
-    direct_store: float = 8.89e-5
+    launch: float = 2.29
+    tensor_cores: float = 1.03  # times the time at the device's rate
+    shared_rate: float = 2.68e5  # bytes through a multiprocessor's shared memory
+    step: float = 0.00252  # for each stage
+    lone_step: float = 0.0277  # more, if no other warpgroup fills the gaps
+    promotion: float = 6.21e-6  # for each accumulator, in each 128 of K
+    intake_rate: float = 2.26e5  # bytes into a multiprocessor
+    latency: float = 0.871  # of a load from memory
+    l2_rate: float = 1.42e7
+    memory: float = 1.04  # times the time at the device's bandwidth
+    reread: float = 0.412  # of B from memory, for each further row of clusters, up to four
+    saturation: float = 0.24  # the share of the multiprocessors that it takes to fill the memory's bandwidth
+    shared_saturation: float = 0.454  # the same, if the next kernel's blocks fit beside them and so spread evenly
+    idle_gain: float = 0.25  # a part-filled wave runs at higher clocks
+    store: float = 4.17e-5  # for each result
+    direct_store: float = 9.21e-5
     transposed_store: float = 6e-5
-    staged_store: float = 6.34e-5
-    epilogue: float = 4.13e-5
-    tile: float = 0.0621
-    pingpong_tail: float = 1.39
-    split: float = 0.0939
-    exchange: float = 0.000101  # for each accumulator of a split tile
-    cluster: float = 0.157  # for each further block in a cluster
-    multicast_gain: float = 0.0326  # of the tensor cores' time, through the power that it saves
+    staged_store: float = 6.55e-5
+    epilogue: float = 3.87e-5
+    tile: float = 0.121
+    pingpong_tail: float = 1.47
+    split: float = 0.124
+    exchange: float = 0.000109  # for each accumulator of a split tile
+    cluster: float = 0.0798  # for each further block in a cluster
+    multicast_gain: float = 0.00954  # of the tensor cores' time, through the power that it saves
 
 
 CONSTANTS = Constants()
@@ -58,6 +61,7 @@ class Profile:
         self.is_persistent = self.is_pingpong or design.schedule == "cooperative"
         by_registers = 65536 // (artifact.resources.registers * 32 * (design.warps + self.is_persistent))
         self.occupancy = max(1, min(_SHARED_MEMORY // (artifact.resources.shared_memory + 1024), by_registers))
+        self.saturation = device.multiprocessors * (c.saturation if self.occupancy == 1 else c.shared_saturation)
         self.max_cluster = design.cluster if self.is_persistent else (1, 1, 1)
 
         line, rows = k * self.size, n if design.swap else m
@@ -99,7 +103,9 @@ class Profile:
         waiting = turns * steps * self.step_latency
         line = batches * k * self.size
         l2 = line * (m * across + n * down) / c.l2_rate
-        memory = (line * (m + n) + batches * m * n * self.out_size) * c.memory / self.device.bandwidth
+        reads = line * (m + n * (1 + c.reread * min(down - 1, 4)))
+        memory = (reads + batches * m * n * self.out_size) * c.memory / self.device.bandwidth
+        starved = memory * self.saturation * waves / (tiles * blocks)
         if self.is_pingpong:
             math = max(math, waves * (steps * self.step + self.finish * c.pingpong_tail) / 2)
             rest = self.finish * c.pingpong_tail
@@ -107,5 +113,5 @@ class Profile:
             math, rest = math + (turns - 1) * (c.tile + self.finish), self.finish
         if split > 1:
             rest += self.exchange * turns + c.launch * (turns - 1)
-        main: float = (math**8 + waiting**8 + l2**8 + memory**8) ** 0.125
+        main: float = (math**8 + waiting**8 + l2**8 + memory**8 + starved**8) ** 0.125
         return c.launch + main + rest + c.cluster * (blocks - 1)
