@@ -1,4 +1,4 @@
-"""Fused bias + GELU and the SiLU gate, beside our plain GEMM, eager torch and `torch.compile` with autotuning."""
+"""Fused bias + activation and the SiLU gate, beside our plain GEMM, eager torch and `torch.compile` with autotuning."""
 
 import torch
 from torch.nn import functional
@@ -27,7 +27,7 @@ def measure(report: Report, name: str, case: Case) -> None:
         "plain": lambda launch: report.kernels.linear(*trial.arguments(launch)[:2], out=plain),
         "eager": trial.peers()[0],
     }
-    if report.compiles and (case.m, case.shape) in COMPILED:
+    if report.compiles and name in ("bias + gelu", "gate") and (case.m, case.shape) in COMPILED:
         compiled = torch.compile(bias_gelu if case.bias else gate, mode="max-autotune-no-cudagraphs", dynamic=False)
         contenders["compiled"] = lambda launch: compiled(*trial.arguments(launch))
     report.measure(contenders, trial.launches, epilogue=name, m=case.m, n=n, k=k)
@@ -35,10 +35,13 @@ def measure(report: Report, name: str, case: Case) -> None:
 
 if __name__ == "__main__":
     report = Report("epilogues", __doc__)
-    for name, options in {"bias + gelu": {"bias": True, "activation": "gelu"}, "gate": {"op": "gated_linear"}}.items():
+    fusions = {f"bias + {name}": {"bias": True, "activation": name} for name in ("relu", "gelu", "silu")}
+    for name, options in (fusions | {"gate": {"op": "gated_linear"}}).items():
         for shape in LINEAR_SHAPES:
             for m in SHAPES["m"]["prefill"]:
                 measure(report, name, Case("", shape, m, **options))
         for peer in ("plain", "eager", "compiled"):
             report.ratio(f"{name}, to {peer}", peer, lambda row: row["epilogue"] == name)
+    for peer in ("plain", "eager"):
+        report.ratio(f"bias + activation, to {peer}", peer, lambda row: row["epilogue"] in fusions)
     report.write()

@@ -49,8 +49,13 @@ def _rounded(extent: int, *multiples: int) -> int:
     return -(-extent // max(multiples)) * max(multiples)
 
 
-def _input(shape: Sequence[int], operand: Operand, scale: float = 1.0, *, exact: bool = False) -> torch.Tensor:
+def _input(
+    shape: Sequence[int], operand: Operand, scale: float = 1.0, *, exact: bool = False, name: str = ""
+) -> torch.Tensor:
     data = random(shape, operand.dtype)
+    if name.startswith("scale_"):
+        # Scales of like size, or the error that the largest multiplies would hide the others'.
+        data = data.sign() * (0.5 + data.abs().clamp(max=1))
     if exact and operand.dtype in FLOATS:
         data = (data * 2).round() * 2.0 ** round(math.log2(scale / 2)) + 0.0
     elif scale != 1:
@@ -100,7 +105,7 @@ def _gemm_call(artifact: Artifact, m: int, n: int, k: int) -> tuple[Any, ...]:
             operands[port.name] = port.options[m % len(port.options)] if port.options else 0.75
         elif port.source is None:
             small = 2.0**-10 if for_a.dtype in INT8 and port.name.startswith("scale_") else 1.0
-            operands[port.name] = _input((*batch, *extents), operand, small, exact=exact)
+            operands[port.name] = _input((*batch, *extents), operand, small, exact=exact, name=port.name)
         else:
             outputs[port.name] = Guarded((*batch, *extents), operand)
             operands[port.name] = outputs[port.name].tensor

@@ -28,12 +28,12 @@ def _splitting(m: int, n: int, lines: int = 1) -> Shape:
 
 
 _DECODE = [narrow(8), narrow(16), narrow(32)]
-_MIDDLE = [_splitting(64, 64, 2), _splitting(64, 96, 2), _splitting(64, 128), _splitting(64, 192)]
+_MIDDLE = [_splitting(64, 64, 2), _splitting(64, 96, 2), _splitting(64, 128)]
 _MIDDLE += [_splitting(128, n) for n in (64, 96, 128, 160, 192)]
 _PREFILL = [Shape(128, 224), Shape(128, 256), Shape(256, 160)]
 _PREFILL += [Shape(128, n, "pingpong") for n in (96, 128, 160, 192)]
 # Swapped, for an M that multiples of 128 would round up by much.
-_UNEVEN = [*(_splitting(m, 128) for m in (96, 144, 160, 192)), Shape(160, 256), Shape(192, 256)]
+_UNEVEN = [_splitting(96, 64), *(_splitting(m, 128) for m in (80, 96, 112, 144, 160, 176, 208))]
 
 
 def default_shapes(request: GemmRequest) -> list[Shape]:

@@ -40,7 +40,9 @@ def _variant(request: Any, tile: tuple[int, ...]) -> Variant:
     size, out_size, alignment = ITEMSIZE[request.dtype], ITEMSIZE[request.out_dtype], request.alignment or 16
     transposes_slowly = size != 2 and (request.a_layout == "column" or request.b_layout == "row")
     # Where each instruction moves only a few bytes, stages are half as deep.
-    m, n, k = (*tile, (_LINE // 2 if alignment < 4 or (transposes_slowly and size == 1) else _LINE) // size)[:3]
+    # So are those of a large 16-bit tile, which then has registers to spare and runs faster.
+    is_shallow = alignment < 4 or (transposes_slowly and size == 1) or (size == 2 and tile[:2] == (128, 128))
+    m, n, k = (*tile, (_LINE // 2 if is_shallow else _LINE) // size)[:3]
     require(
         {m, n} <= {16, 32, 64, 128, 256} and n >= 64, "needs a tile's M and N to be powers of two, 16 and 64 to 256"
     )

@@ -19,31 +19,33 @@ _USABLE = {1: 1.0, 2: 1.0, 3: 0.9, 4: 0.91, 6: 0.73, 8: 0.85}
 class Constants(NamedTuple):
     """Fitted by `benchmarks/cost_model.py`. Rates are for each µs."""
 
-    launch: float = 2.29
-    tensor_cores: float = 1.03  # times the time at the device's rate
-    shared_rate: float = 2.68e5  # bytes through a multiprocessor's shared memory
-    step: float = 0.00252  # for each stage
-    lone_step: float = 0.0277  # more, if no other warpgroup fills the gaps
-    promotion: float = 6.21e-6  # for each accumulator, in each 128 of K
-    intake_rate: float = 2.26e5  # bytes into a multiprocessor
-    latency: float = 0.871  # of a load from memory
-    l2_rate: float = 1.42e7
-    memory: float = 1.04  # times the time at the device's bandwidth
-    reread: float = 0.412  # of B from memory, for each further row of clusters, up to four
-    saturation: float = 0.24  # the share of the multiprocessors that it takes to fill the memory's bandwidth
-    shared_saturation: float = 0.454  # the same, if the next kernel's blocks fit beside them and so spread evenly
-    idle_gain: float = 0.25  # a part-filled wave runs at higher clocks
-    store: float = 4.17e-5  # for each result
-    direct_store: float = 9.21e-5
-    transposed_store: float = 6e-5
-    staged_store: float = 6.55e-5
-    epilogue: float = 3.87e-5
-    tile: float = 0.121
+    launch: float = 1.9
+    tensor_cores: float = 1.0  # times the time at the device's rate
+    shared_rate: float = 2.61e5  # bytes through a multiprocessor's shared memory
+    step: float = 0.000741  # for each stage
+    lone_step: float = 0.0161  # more, if no other warpgroup fills the gaps
+    promotion: float = 6e-6  # for each accumulator, in each 128 of K
+    intake_rate: float = 2.23e5  # bytes into a multiprocessor
+    latency: float = 1.0  # of a load from memory
+    l2_rate: float = 1.39e7
+    memory: float = 0.903  # times the time at the device's bandwidth
+    reread: float = 0.599  # of B from memory, for each further row of clusters, up to four
+    saturation: float = 0.586  # the share of the multiprocessors that it takes to fill the memory's bandwidth
+    shared_saturation: float = 0.461  # the same, if the next kernel's blocks fit beside them and so spread evenly
+    idle_gain: float = 0.187  # a part-filled wave runs at higher clocks
+    store: float = 7.04e-5  # for each result
+    direct_store: float = 0.000214
+    transposed_store: float = 9.77e-5
+    staged_store: float = 9.37e-5
+    part_line: float = 1.04e-5  # more, in the main loop's time, if stores fill only part of a line
+    epilogue: float = 1.67e-5
+    tile: float = 0.0225
     pingpong_tail: float = 1.47
-    split: float = 0.124
-    exchange: float = 0.000109  # for each accumulator of a split tile
-    cluster: float = 0.0798  # for each further block in a cluster
-    multicast_gain: float = 0.00954  # of the tensor cores' time, through the power that it saves
+    split: float = 0.367
+    exchange: float = 8.32e-5  # for each accumulator of a split tile
+    cluster: float = 0.0991  # for each further block in a cluster
+    smaller_shared: float = 0.0568  # lost by multicasting the smaller operand of the two
+    multicast_gain: float = 0.0262  # of the tensor cores' time, through the power that it saves
 
 
 CONSTANTS = Constants()
@@ -66,6 +68,7 @@ class Profile:
 
         line, rows = k * self.size, n if design.swap else m
         work, self.loaded = m * n * line / 2, (m + n) * line
+        self.intensity = 64 * (m + n) / (m * n)  # of its loads, where a 128 × 128 tile has 1
         if design.schedule == "tiled":
             is_exact = operand.dtype == "float32" and artifact.precision == "full"
             math = m * n * k / _FMA_RATE if is_exact else work / min(device.rate, _MMA_SYNC_RATE)
@@ -84,6 +87,7 @@ class Profile:
         if design.swap and design.store == "tma" and artifact.operands["out"].layout == "row":
             per_result = c.transposed_store
         self.finish = m * n * (per_result + c.epilogue * (artifact.epilogue is not None))
+        self.drag = m * n * c.part_line * (design.store == "tma" and design.fragment[1] * self.out_size < 128)
         self.exchange = c.split + c.exchange * m * n
 
     def slots(self, blocks: int) -> int:
@@ -99,13 +103,15 @@ class Profile:
         # Blocks that share a multiprocessor hide each other's waits; the tiles of a persistent block follow in turn.
         turns = waves if self.is_persistent and split == 1 else -(-waves // self.occupancy)
         busy = waves - c.idle_gain * (waves - tiles * blocks / self.device.multiprocessors)
-        math = busy * steps * self.step * (1 - c.multicast_gain * (along_m + along_n - 2))
+        math = busy * (steps * self.step * (1 - c.multicast_gain * (along_m + along_n - 2)) + self.drag)
+        if along_m != along_n and (along_m > along_n) == (m > n):
+            math *= 1 + c.smaller_shared * self.intensity
         waiting = turns * steps * self.step_latency
         line = batches * k * self.size
         l2 = line * (m * across + n * down) / c.l2_rate
         reads = line * (m + n * (1 + c.reread * min(down - 1, 4)))
         memory = (reads + batches * m * n * self.out_size) * c.memory / self.device.bandwidth
-        starved = memory * self.saturation * waves / (tiles * blocks)
+        starved = line * n / self.device.bandwidth * self.saturation * waves / (tiles * blocks)
         if self.is_pingpong:
             math = max(math, waves * (steps * self.step + self.finish * c.pingpong_tail) / 2)
             rest = self.finish * c.pingpong_tail
