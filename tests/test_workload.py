@@ -76,3 +76,8 @@ def test_a_bad_workload_stops_the_build(project):
 def test_tuning_needs_a_workload(project):
     result = command("tune", project.bundle, project.write(gemm_entry()).manifest)
     assert result.status == 2 and "has no [[workload]] entry" in result.err
+
+
+def test_b_layout_says_how_the_weights_are_stored(cases):
+    column, row = (case.problem() for case in cases("shape = [64, 32]", "m = 8", 'b_layout = ["column", "row"]'))
+    assert (column.b.strides[1:], row.b.strides[1:]) == ((1, 32), (64, 1)) and column.tuning_key != row.tuning_key

@@ -1,8 +1,8 @@
-"""A manifest's `[[workload]]` entries: the calls that are worth tuning."""
+"""A manifest's `[[workload]]` entries: the calls that a bundle is tuned for and checked against."""
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,20 +33,23 @@ class Case(NamedTuple):
     activation: str = "none"
     scaling: str = "row"
     fast_accumulate: bool = False
+    b_layout: str = "column"  # weights stored (N, K), as in torch.nn.Linear; "row" is (K, N)
 
     def arguments(self) -> tuple[list[View | None], dict[str, Any]]:
         """For the operation's method, with a view in place of each tensor."""
         (n, k), m = self.shape, self.m
         x, activation = View.dense((m, k), self.dtype), None if self.activation == "none" else self.activation
+        strides = (k, 1) if self.b_layout == "column" else (1, n)
+        weight = View.of((n, k), strides, self.dtype)
         if self.op == "gated_linear":
-            return [x, View.dense((n, k), self.dtype)], {"activation": activation or "silu"}
+            return [x, weight], {"activation": activation or "silu"}
         bias = View.dense((n,), self.dtype if self.op == "linear" else "bfloat16") if self.bias else None
         if self.op == "linear":
-            return [x, View.dense((n, k), self.dtype), bias], {"activation": activation}
+            return [x, weight, bias], {"activation": activation}
         blocks = -(-k // SCALE_BLOCK), -(-n // SCALE_BLOCK)
         shapes = ((m, 1), (1, n)) if self.scaling == "row" else ((m, blocks[0]), blocks)
         scales = [View.dense(shape, "float32") for shape in shapes]
-        return [x, View.of((k, n), (1, k), self.dtype), *scales, bias], {"fast_accumulate": self.fast_accumulate}
+        return [x, View.of((k, n), strides[::-1], self.dtype), *scales, bias], {"fast_accumulate": self.fast_accumulate}
 
     def problem(self) -> GemmProblem:
         args, kwargs = self.arguments()
@@ -54,15 +57,34 @@ class Case(NamedTuple):
         return DESCRIBERS[self.op](call.tensors, call.options, {})  # type: ignore[return-value]
 
 
-def _m_values(value: Any) -> tuple[int, ...]:
+class Layer(NamedTuple):
+    """A call at every M in `spans`, which are in order and apart. `case` has the largest."""
+
+    case: Case
+    spans: list[range]
+    samples: list[int]  # where it is timed
+
+
+def joined(spans: Iterable[range]) -> list[range]:
+    """The same values of M in as few ranges as can be, in order. Ranges with a step are left as they are."""
+    found: list[range] = []
+    for span in sorted(spans, key=lambda each: each.start):
+        if found and span.step == found[-1].step == 1 and span.start <= found[-1].stop:
+            found[-1] = range(found[-1].start, max(found[-1].stop, span.stop))
+        else:
+            found.append(span)
+    return found
+
+
+def _m_values(value: Any) -> range:
     extent = number(range(1, MAX_EXTENT + 1))
     if not isinstance(value, dict):
         if isinstance(value, str):
             raise BadValue(f"{value!r:.80} is neither a number nor a range, written {{ from = 1, to = 512 }}")
-        return (extent(value),)
+        return range(extent(value), value + 1)
     if set(value) != {"from", "to"} or extent(value["from"]) > extent(value["to"]):
         raise BadValue("a range is written { from = 1, to = 512 }, smallest first")
-    return (*(m for m in _SAMPLES if value["from"] <= m < value["to"]), value["to"])
+    return range(value["from"], value["to"] + 1)
 
 
 _KEYS: dict[str, Parser] = {
@@ -74,26 +96,32 @@ _KEYS: dict[str, Parser] = {
     "activation": word("none", *ACTIVATIONS),
     "scaling": word("row", "block"),
     "fast_accumulate": flag,
+    "b_layout": word("row", "column"),
 }
 
 
-def cases(manifests: Sequence[Path]) -> list[Case]:
-    found: list[Case] = []
+def layers(manifests: Sequence[Path]) -> list[Layer]:
+    found, calls = list[Layer](), 0
     for path in manifests:
         for where, name, table in tables(read_toml(path), "workload", path):
             axes = {key: values_of(where, _KEYS, key, value) for key, value in table.items()}
             if missing := [key for key in ("shape", "m") if key not in axes]:
                 raise ManifestError(f"{where}: the key {missing[0]} is missing")
-            axes["m"] = sorted({m for values in axes["m"] for m in values})
-            first = len(found)
-            if first + math.prod(map(len, axes.values())) > MAX_VARIANTS:
+            given = axes.pop("m")
+            spans, samples = joined(given), sorted({m for span in given for m in (*_SAMPLES, span[-1]) if m in span})
+            calls += len(samples) * math.prod(map(len, axes.values()))
+            if calls > MAX_VARIANTS:
                 raise ManifestError(f"{where}: this takes the workloads past the limit of {MAX_VARIANTS} calls")
             for values in itertools.product(*axes.values()):
-                found.append(Case(name, **dict(zip(axes, values, strict=True))))
-            try:
-                for case in found[first:]:
-                    if case.m == axes["m"][-1]:
-                        case.problem()
-            except ArgumentError as error:
-                raise ManifestError(f"{where}: {error}") from error
+                case = Case(name, m=samples[-1], **dict(zip(axes, values, strict=True)))
+                try:
+                    case.problem()
+                except ArgumentError as error:
+                    raise ManifestError(f"{where}: {error}") from error
+                found.append(Layer(case, spans, samples))
     return found
+
+
+def cases(manifests: Sequence[Path]) -> list[Case]:
+    """The calls to time."""
+    return [layer.case._replace(m=m) for layer in layers(manifests) for m in layer.samples]
