@@ -11,9 +11,11 @@ from typer import Argument, Option
 
 import cubinet
 from cubinet.bundle import Bundle, Catalog
+from cubinet.device import Device
+from cubinet.problems.gemm import MAX_EXTENT
 from cubinet.problems.view import View
 from cubinet_aot import build as builder
-from cubinet_aot import output, store, workload
+from cubinet_aot import coverage, model_manifest, models, output, store, workload
 from cubinet_aot.errors import ManifestError
 from cubinet_aot.manifest import at_key
 from cubinet_aot.manifest_values import KEYS
@@ -33,6 +35,40 @@ Only = Annotated[list[str] | None, Option(metavar="GLOB", help="Keep entries or 
 class Layout(StrEnum):
     row = "row"
     column = "column"
+
+
+class Layers(StrEnum):
+    fused = "fused"
+    separate = "separate"
+    both = "both"
+
+
+@app.command()
+def init(
+    config: Annotated[Path, Argument(metavar="CONFIG", help="A Hugging Face model's config.json, or its folder.")],
+    file: Annotated[Path, Option("-o", "--output", help="The manifest to write.")] = Path("kernels.toml"),
+    tp: Annotated[int, Option(min=1, help="GPUs that share each layer by tensor parallelism.")] = 1,
+    arch: Annotated[list[str] | None, Option(help="A device to build for. Default: sm_90.")] = None,
+    dtype: Annotated[str | None, Option(help="Default: the config's, or else bfloat16.")] = None,
+    layers: Annotated[
+        Layers, Option(help="Fused as in serving engines, or separate as in transformers.")
+    ] = Layers.both,
+    max_m: Annotated[int, Option(min=1, max=MAX_EXTENT, help="The most tokens in one step.")] = 8192,
+    force: Annotated[bool, Option("--force", help="Replace the manifest if it exists.")] = False,
+    json: Json = False,
+) -> None:
+    """Write a manifest for a model's linear layers."""
+    model = models.read(config, tp, dtype)
+    wanted = {"fused": model.fused, "separate": model.separate, "both": model.fused + model.separate}[layers]
+    text = model_manifest.text(model.title, [case._replace(m=max_m) for case in wanted], arch or ["sm_90"])
+    file.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with file.open("w" if force else "x", encoding="utf-8") as stream:
+            stream.write(text)
+    except FileExistsError:
+        raise cubinet.ArgumentError(f"{file} exists; name another with -o, or replace it with --force") from None
+    count = len(workload.layers([file]))
+    output.report({"file": str(file), "layers": count}, f"{file}: {count} layers of {model.title}", json)
 
 
 @app.command()
@@ -138,6 +174,41 @@ def verify(
     summary = f"{bundle}: {len(artifacts)} artifacts, {f'{ran} run on this GPU, ' * run}{len(found)} faults"
     output.report({"artifacts": len(artifacts), "run": ran, "faults": found}, "\n".join([*found, summary]), json)
     raise typer.Exit(1 if found else 0)
+
+
+@app.command()
+def check(
+    bundle: Folder,
+    manifests: Annotated[list[Path], Argument(metavar="MANIFEST...", help="With the [[workload]] entries to serve.")],
+    arch: Annotated[list[str] | None, Option(help="A device to serve on. Default: sm_90.")] = None,
+    json: Json = False,
+) -> None:
+    """Prove, without a GPU, that a bundle serves every M of each workload. Exits 1 if it has gaps."""
+    devices = dict.fromkeys(map(Device.typical, arch or ["sm_90"]))
+    if not (layers := workload.layers(manifests)):
+        raise ManifestError(f"{manifests[0]}: has no [[workload]] entry, so there is nothing to check")
+    gaps = coverage.gaps(Catalog([Bundle(bundle)]), layers, devices)
+    names = ", ".join(f"sm_{device.capability}" for device in devices)
+    summary = f"{bundle}: {len(layers)} layers checked at every M on {names}, {len(gaps)} gaps"
+    output.report({"layers": len(layers), "gaps": gaps}, "\n\n".join([*map(str, gaps), summary]), json)
+    raise typer.Exit(1 if gaps else 0)
+
+
+@app.command()
+def pack(
+    bundle: Folder,
+    name: Annotated[str, Option(help="The wheel's name, which cubinet.load(package=NAME) takes.")],
+    version: Annotated[str, Option(help="The wheel's version.")] = "0.1.0",
+    arch: Annotated[list[str] | None, Option(help="Keep only what runs on this device. Default: everything.")] = None,
+    folder: Annotated[Path, Option("-o", "--output", help="The folder to write the wheel to.")] = Path("dist"),
+    json: Json = False,
+) -> None:
+    """Verify a bundle, and make a wheel of it."""
+    from cubinet_aot.pack import pack
+
+    report = pack(bundle, name, version, arch or (), folder)
+    text = f"{report.wheel}: {report.artifacts} artifacts; the index has SHA-256 {report.digest}"
+    output.report(report._asdict(), text, json)
 
 
 @app.command()
