@@ -65,7 +65,18 @@ def build(
     jobs, names_by_id = [], {}
     for name, label, variant in wanted:
         id, kernel = identity.artifact_id(variant, tools), FAMILIES[variant.family].kernel
-        jobs.append(Job(id, label, kernel, variant, tools, may_spill=is_users(variant.epilogue)))
+        sources = expansion.sources[variant.signature.source] if variant.signature else {}
+        jobs.append(
+            Job(
+                id,
+                label,
+                kernel,
+                variant,
+                tools,
+                may_spill=bool(sources) or is_users(variant.epilogue),
+                sources=sources,
+            )
+        )
         names_by_id[id] = name
 
     artifacts: list[Artifact] = []

@@ -15,7 +15,7 @@ from cubinet.problems.view import View
 from cubinet_aot import build as builder
 from cubinet_aot import output, store, workload
 from cubinet_aot.errors import ManifestError
-from cubinet_aot.manifest import at_key
+from cubinet_aot.manifest_file import at_key
 from cubinet_aot.manifest_values import KEYS
 
 app = typer.Typer(

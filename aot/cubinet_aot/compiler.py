@@ -3,8 +3,11 @@
 import pkgutil
 import shlex
 import subprocess
+import sys
 import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import cutlass
@@ -24,15 +27,32 @@ _HOST_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
 _LINK = "-shared -s -Wl,-z,defs,-z,now,-z,nodelete,-z,noexecstack,--gc-sections,--exclude-libs,ALL,--build-id=none"
 
 
+@contextmanager
+def _importable(sources: dict[str, bytes], folder: Path) -> Iterator[None]:
+    """A user's files, for one job: the next may have others of the same names."""
+    for name, text in sources.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(text)
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        packages = {Path(name).parts[0].removesuffix(".py") for name in sources}
+        for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
+            del sys.modules[name]
+
+
 def compile_job(job: Job) -> dict[str, bytes]:
     """The artifact's files, by name."""
     variant, toolchain = job.variant, job.toolchain
     if cutlass.CUDA_VERSION.major != toolchain.cuda:
         raise BuildError(f"the compiler is CUDA {cutlass.CUDA_VERSION.major}, and the build is for {toolchain.cuda}")
-    kernel = pkgutil.resolve_name(job.kernel)(variant)
-    kernel.kernel.set_name_prefix(f"cubinet_{job.label}", remove_cutlass_symbol=True, keep_mangled_name=False)
-    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
-        warnings.simplefilter("error")
+    with tempfile.TemporaryDirectory() as scratch, _importable(job.sources, Path(scratch)), warnings.catch_warnings():
+        kernel = pkgutil.resolve_name(job.kernel)(variant)
+        if not job.sources:
+            kernel.kernel.set_name_prefix(f"cubinet_{job.label}", remove_cutlass_symbol=True, keep_mangled_name=False)
+            warnings.simplefilter("error")
         options = f"{_OPTIONS} --gpu-arch {variant.arch} --dump-dir {shlex.quote(scratch)}"
         compiled = cute.compile(kernel, *kernel.fake_arguments(), options=options)
         compiled.export_to_c(

@@ -7,6 +7,8 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from cubinet import schema
 from cubinet.epilogue.tracing import Epilogue, EpilogueError
 from cubinet.schema import Graph
@@ -28,7 +30,9 @@ class EpilogueFiles:
         self._files: dict[Path, dict[str, Any]] = {}
 
     def graph(self, reference: str, folder: Path) -> Graph | None:
-        """`reference` is "none", a built-in, or "file.py:function" relative to `folder`."""
+        """`reference` is "none", a built-in, "file.py:function" or a recorded "graph.json", relative to `folder`."""
+        if reference.endswith(".json"):
+            return _recorded(folder / reference)
         file, colon, name = reference.rpartition(":")
         if not colon:
             if name.lower() not in ("none", *BUILT_IN):
@@ -66,6 +70,16 @@ class EpilogueFiles:
                 sys.path.remove(folder)
                 sys.dont_write_bytecode = writes
         return self._files[path]
+
+
+def _recorded(path: Path) -> Graph:
+    try:
+        graph = msgspec.json.decode(path.read_bytes(), type=Graph)
+    except (OSError, ValueError) as error:
+        raise BadValue(f"{path} is not an epilogue that kernels.record() saved: {error}") from error
+    if graph.name in ("none", *BUILT_IN):
+        raise BadValue(f"{path}: {graph.name} is the name of a built-in epilogue")
+    return graph
 
 
 def _was_found_in(folder: Path, module: str) -> bool:

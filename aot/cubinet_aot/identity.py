@@ -56,8 +56,15 @@ def artifact_id(variant: Variant, toolchain: Toolchain) -> str:
     return sha256(msgspec.json.encode(parts, order="deterministic"))[:20]
 
 
+def _symbol(text: str) -> str:
+    return re.sub(r"\W", lambda match: f"u{ord(match[0]):x}", text, flags=re.ASCII)
+
+
 def label(variant: Variant) -> str:
     """Distinct for distinct variants, and safe as a symbol."""
+    if variant.signature:
+        words = [variant.signature.name, *(f"{key}_{value}" for key, value in sorted(variant.constants.items()))]
+        return "_".join(["custom", *map(_symbol, words), variant.arch])
     named = sorted(variant.operands.items(), key=lambda pair: (pair[0] == "out", pair[0]))
     design, operands, graph = variant.design, [operand for _, operand in named], variant.epilogue
     dtypes = dict.fromkeys(operand.dtype for operand in operands)
@@ -79,7 +86,7 @@ def label(variant: Variant) -> str:
         variant.grouped and "grouped",
         variant.precision != "full" and variant.precision,
         is_users(graph) and "user",
-        graph and re.sub(r"\W", lambda match: f"u{ord(match[0]):x}", graph.name, flags=re.ASCII),
+        graph and _symbol(graph.name),
         variant.arch,
     ]
     return "_".join(part for part in parts if part)

@@ -14,6 +14,7 @@ class Job(Struct, frozen=True):
     variant: Variant
     toolchain: Toolchain
     may_spill: bool  # only with code of the user's
+    sources: dict[str, bytes] = {}  # the files of a user's kernel
 
 
 class Outcome(Struct, frozen=True):

@@ -11,10 +11,11 @@ import torch
 
 from cubinet import Artifact, Kernels
 from cubinet.dtypes import FLOAT8, FLOATS, INT8, ITEMSIZE
+from cubinet.in_torch import evaluate, scaled
 from cubinet.schema import SCALE_BLOCK, Operand, port_dtype
 from cubinet_aot.build import Progress
 from cubinet_aot.builtin_epilogues import is_users
-from cubinet_aot.reference import evaluate, mismatch, scaled
+from cubinet_aot.reference import mismatch
 from cubinet_aot.samples import random
 
 _POISON = 0xFF  # NaN in every float type
@@ -174,8 +175,8 @@ def qualify(kernels: Kernels, artifact: Artifact) -> list[str]:
 
 
 def qualify_all(kernels: Kernels, progress: Progress) -> tuple[int, list[str]]:
-    """How many artifacts this GPU can run, and their faults."""
-    artifacts, faults = kernels.find(arch=(device := kernels.device())), []
+    """How many artifacts this GPU ran, and their faults. A user's own kernel has no reference, and is left out."""
+    artifacts, faults = kernels.find(arch=(device := kernels.device()), where=lambda each: not each.signature), []
     for count, artifact in enumerate(artifacts, 1):
         faults += qualify(kernels, artifact)
         progress(count, len(artifacts), artifact.name)

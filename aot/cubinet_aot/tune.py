@@ -8,17 +8,24 @@ from typing import Any
 import torch
 
 from cubinet import Kernels, Plan
+from cubinet.problems.view import View
 from cubinet_aot import samples, tuning_files
 from cubinet_aot.build import Progress
+from cubinet_aot.custom import CustomCase
 from cubinet_aot.errors import BuildError
 from cubinet_aot.reference import mismatch, reference
-from cubinet_aot.timing import time_interleaved
+from cubinet_aot.timing import launches_for, time_interleaved
 from cubinet_aot.tuning_files import Measured, Table
 from cubinet_aot.workload import Case
 
 _CANDIDATES, _FINALISTS = 16, 4
 _WORTH_TIMING = 1.35  # times the best estimate
 _CHECKED_ROWS = 16
+
+
+def _label(plan: Plan) -> str:
+    assert plan.artifact
+    return plan.artifact.name.rpartition("/")[2]
 
 
 def _measure(kernels: Kernels, case: Case) -> Measured:
@@ -43,14 +50,46 @@ def _measure(kernels: Kernels, case: Case) -> Measured:
     plans, peers = [plans[i] for _, i in ranked[:_FINALISTS]], trial.peers()
     final = times(plans, peers, 5)
     best = min(range(len(plans)), key=final.__getitem__)
-    artifact, schedule = plans[best].artifact, plans[best].schedule
-    assert artifact and schedule
-    label, theirs = artifact.name.rpartition("/")[2], min(final[len(plans) :], default=math.nan)
-    return Measured(case.m, label, schedule[:3], final[best], theirs)
+    theirs = min(final[len(plans) :], default=math.nan)
+    return Measured(case.m, _label(plans[best]), plans[best].schedule[:3], final[best], theirs)  # type: ignore[index]
+
+
+def _sample(view: View) -> torch.Tensor:
+    dtype = getattr(torch, view.dtype)
+    count = (view.span // dtype.itemsize,)
+    # Integers may be indices, and zero is the one that is always in range.
+    memory = (
+        samples.random(count, view.dtype) if dtype.is_floating_point else torch.zeros(count, dtype=dtype, device="cuda")
+    )
+    return memory.as_strided(view.shape, view.strides)
+
+
+def _measure_custom(kernels: Kernels, case: CustomCase) -> Measured:
+    """A user's kernel has no reference, so its variants must agree with each other."""
+    parameters = case.signature.parameters
+    start = [_sample(each) if isinstance(each, View) else each for each in case.arguments()]
+    kernels.plan("run", case.name, *start)  # explains a miss
+    plans, runs = kernels.plans("run", case.name, *start), []
+    for plan in plans:
+        runs.append(
+            [each.clone() if parameter.written else each for each, parameter in zip(start, parameters, strict=True)]
+        )
+        plan(case.name, *runs[-1])
+        try:
+            torch.testing.assert_close(runs[-1], runs[0], rtol=1e-2, atol=1e-2, equal_nan=True)
+        except AssertionError as error:
+            raise BuildError(
+                f"{_label(plan)} and {_label(plans[0])} differ for this {case.problem()}: {error}"
+            ) from error
+    contenders = [lambda _, plan=plan: plan(case.name, *runs[0]) for plan in plans]
+    time, best = min(zip(time_interleaved(contenders, launches_for(20), 7), range(len(plans)), strict=True))
+    return Measured(case.m, _label(plans[best]), (1, 1, 1), time, math.nan)
 
 
 @torch.inference_mode()
-def tune(kernels: Kernels, cases: Sequence[Case], folder: Path, again: bool, progress: Progress) -> tuple[Path, int]:
+def tune(
+    kernels: Kernels, cases: Sequence[Case | CustomCase], folder: Path, again: bool, progress: Progress
+) -> tuple[Path, int]:
     """Saves after each case, and skips those already done, so it can be stopped and resumed."""
     gpu = kernels.device().name
     path = tuning_files.path_for(gpu, folder)
@@ -60,7 +99,7 @@ def tune(kernels: Kernels, cases: Sequence[Case], folder: Path, again: bool, pro
     wanted = {(case.problem().tuning_key, case.m): case for case in cases}
     pending = {place: case for place, case in wanted.items() if again or place not in done}
     for count, ((key, m), case) in enumerate(pending.items(), 1):
-        measured = _measure(kernels, case)
+        measured = _measure_custom(kernels, case) if isinstance(case, CustomCase) else _measure(kernels, case)
         table.problems[key] = [*(row for row in table.problems.get(key, []) if row.m != m), measured]
         tuning_files.write(path, table)
         progress(count, len(pending), f"{key}, M = {m}: {measured.microseconds:.1f} µs")

@@ -10,7 +10,7 @@ import msgspec
 
 from cubinet.schema import Tuned, Variant
 from cubinet_aot.errors import ManifestError
-from cubinet_aot.manifest import read_toml
+from cubinet_aot.manifest_file import read_toml
 from cubinet_aot.store import write_file
 
 FORMAT_VERSION = 1
@@ -92,7 +92,10 @@ def survivors(variants: Mapping[str, Variant], tables: Sequence[Table]) -> set[s
     alike: dict[bytes, list[str]] = {}
     for label, variant in variants.items():
         # Of a design, only a copy's schedule limits what it accepts.
-        constraints = msgspec.structs.asdict(variant) | {"design": variant.op == "copy" and variant.design.schedule}
+        constraints = msgspec.structs.asdict(variant) | {
+            "design": variant.op == "copy" and variant.design.schedule,
+            "constants": None,
+        }
         alike.setdefault(msgspec.json.encode(constraints), []).append(label)
     kept = set()
     for labels in alike.values():

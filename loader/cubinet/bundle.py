@@ -6,8 +6,19 @@ from typing import Any
 
 import msgspec
 
-from cubinet.errors import BundleError
-from cubinet.schema import FORMAT_VERSION, INDEX_FILE, Artifact, Graph, Index, Row, Tuned, sha256
+from cubinet.errors import BundleError, NoKernelError
+from cubinet.schema import (
+    FORMAT_VERSION,
+    INDEX_FILE,
+    Artifact,
+    Graph,
+    Index,
+    Row,
+    Signature,
+    Tuned,
+    custom_group,
+    sha256,
+)
 
 _OPERANDS = {"gemm": {"a", "b", "out"}, "copy": {"src", "out"}}
 
@@ -79,6 +90,20 @@ class Catalog:
                 if self.epilogues.setdefault(name, graph) != graph:
                     first = next(other.path for other in bundles if name in other.index.epilogues)
                     raise BundleError(f"the epilogue {name!r} has different definitions in {first} and {bundle.path}")
+        for name in {
+            name for bundle in bundles[1:] for name in bundle.index.groups if name.startswith(custom_group(""))
+        }:
+            if len({artifact.signature for artifact in self.group(name)}) > 1:
+                paths = " and ".join(str(each.path) for each in bundles if name in each.index.groups)
+                raise BundleError(f"the {name} kernel has different definitions in {paths}")
+
+    def signature(self, name: str) -> Signature:
+        """Of a user's kernel."""
+        for artifact in self.group(custom_group(name)):
+            if artifact.signature:
+                return artifact.signature
+        known = sorted({each.signature.name for each in self.artifacts() if each.signature})
+        raise NoKernelError(f"no bundle has a [[custom]] kernel {name!r}; they have {', '.join(known) or 'none'}")
 
     def group(self, name: str) -> list[Artifact]:
         if name not in self._groups:

@@ -22,7 +22,8 @@ import tvm_ffi
 
 _CUDA = 2
 _TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "float8_e4m3fn": 10, "float8_e5m": 12}
-_MANAGED_TENSOR = struct.Struct("PiiiBBHPPQPP6q")  # DLPack's, followed by three extents and three strides
+_MANAGED_TENSOR = "PiiiBBHPPQPP"  # DLPack's
+_HEADER_SIZE = struct.calcsize(_MANAGED_TENSOR)
 _libc = ctypes.CDLL(None)
 _malloc = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("malloc", _libc))
 _free = ctypes.cast(_libc.free, ctypes.c_void_p).value
@@ -47,15 +48,17 @@ def entry(artifact: Artifact, catalog: Catalog) -> Any:
 
 
 @lru_cache(maxsize=256)
-def descriptor(matrices: View, gpu: int) -> Any:
+def descriptor(view: View, gpu: int) -> Any:
     """A tensor at address zero. An entry checks it as any other, and adds the offset that it is given.
 
     One made for a plan thus serves every launch, whatever the rank of the caller's tensors.
     """
-    address, size = _malloc(_MANAGED_TENSOR.size), _MANAGED_TENSOR.size
-    dtype = _TYPE_CODES[matrices.dtype.rstrip("0123456789")], 8 * ITEMSIZE[matrices.dtype], 1
-    fields = 0, _CUDA, gpu, 3, *dtype, address + size - 48, address + size - 24, 0, 0, _free
-    ctypes.memmove(address, _MANAGED_TENSOR.pack(*fields, *matrices.shape, *matrices.strides), size)
+    shape, strides, name, _ = view
+    size = _HEADER_SIZE + 16 * len(shape)
+    address = _malloc(size)
+    dtype = _TYPE_CODES[name.rstrip("0123456789")], 8 * ITEMSIZE[name], 1
+    fields = 0, _CUDA, gpu, len(shape), *dtype, address + _HEADER_SIZE, address + size - 8 * len(shape), 0, 0, _free
+    ctypes.memmove(address, struct.pack(f"{_MANAGED_TENSOR}{2 * len(shape)}q", *fields, *shape, *strides), size)
     return tvm_ffi.from_dlpack(_capsule(address, _CAPSULE_NAME, None))
 
 

@@ -12,7 +12,8 @@ from cubinet import ffi
 from cubinet.bundle import Catalog
 from cubinet.errors import ArgumentError
 from cubinet.gpu import this_thread
-from cubinet.problems.base import Choice, Problem, Repack
+from cubinet.operations import Call
+from cubinet.problems.base import GRAD_REFUSAL, Choice, Problem, Repack
 from cubinet.problems.overlap import overlaps
 from cubinet.problems.view import View
 
@@ -76,13 +77,13 @@ class Binding:
         self.workspace, self.repacked = 0, choice.problem.repacked if choice else {}
         if choice:
             tensors, integers, self.positions, self.workspace = choice.problem.arguments(choice)
-            fixed = *[ffi.descriptor(view, gpu) for view in tensors], ffi.integers(integers)
+            fixed = [ffi.descriptor(view, gpu) for view in tensors] + ([ffi.integers(integers)] if integers else [])
             self.run = partial(ffi.entry(choice.artifact, catalog), *fixed)
 
     def launches(self, given: Sequence[Any]) -> Iterator[Launch]:
         """Functions that launch for tensors like `given`, and return None for others. The last takes `given`."""
         present = [i for i, tensor in enumerate(given) if tensor is not None]
-        if present[-2:] == [1, 2] and len(self.positions) > 2 and not self.repacked:
+        if self.problem.op == "gemm" and present[-2:] == [1, 2] and len(self.positions) > 2 and not self.repacked:
             yield self._plain_product(given, present)
         yield self._general(given, present)
 
@@ -117,7 +118,7 @@ class Binding:
     def _general(self, given: Sequence[Any], present: list[int]) -> Launch:
         problem, gpu, run, thread = self.problem, self.gpu, self.run, this_thread()
         views: list[Any] = problem.views
-        take = itemgetter(*present) if len(present) > 1 else itemgetter(slice(1, 2))
+        take = itemgetter(*present) if len(present) > 1 else itemgetter(slice(present[0], present[0] + 1))
         is_alike, allocate, address_of = _matcher(*take(given)), _allocator(views[0], gpu), torch.Tensor.data_ptr
         low_bits = _low_bits([*map(address_of, take(given))])
         is_aligned = not any(low_bits)
@@ -127,9 +128,10 @@ class Binding:
         slots = {position: slot for slot, position in enumerate(present if present[0] == 0 else [*present, 0])}
         pairs = [(i, j) for i in problem.written if i in present for j in present if j != i]
         neighbours = [(slots[i], slots[j], -views[j].span, views[i].span) for i, j in pairs]
-        pick = itemgetter(
+        pick: Any = itemgetter(
             *[len(slots) if i is None else slots[i] for i in self.positions], *[-1] * bool(self.workspace)
         )
+        pick = pick if len(self.positions) > 1 else itemgetter(slice(1))
         is_unusual = bool(self.workspace or self.repacked or problem.zeroed)
 
         def launch(tensors: Sequence[Any], scalars: Sequence[Any]) -> torch.Tensor | None:
@@ -144,10 +146,7 @@ class Binding:
             elif _low_bits(addresses) != low_bits:
                 return None
             if tracked and torch.is_grad_enabled():
-                raise ArgumentError(
-                    f"{tracked} requires grad, and autograd cannot record this call; "
-                    "use torch.inference_mode() or torch.no_grad(), or detach it"
-                )
+                raise ArgumentError(f"{tracked} {GRAD_REFUSAL}")
             for first, second, low, high in neighbours:
                 if low < addresses[second] - addresses[first] < high:
                     _check_apart(problem, present[first], present[second], addresses[second] - addresses[first])
@@ -174,3 +173,17 @@ class Binding:
         for i in self.problem.zeroed:
             tensors[i].zero_()
         return scratch
+
+
+def in_torch(call: Call, problem: Problem, gpu: int, catalog: Catalog) -> Iterator[Launch]:
+    """A launch with the same checks, in which torch does the work."""
+    from cubinet.in_torch import compute
+
+    op, (check,) = call.op, Binding(problem, None, gpu, catalog, torch.Tensor.copy_).launches(call.tensors)  # type: ignore[arg-type]
+
+    def launch(tensors: Sequence[Any], scalars: Sequence[Any]) -> torch.Tensor | None:
+        if (out := check(tensors, scalars)) is not None:
+            compute(op, problem, [out, *tensors[1:]], scalars, catalog.epilogues)
+        return out
+
+    yield launch

@@ -26,7 +26,7 @@ DESCRIBERS: dict[str, Callable[..., Problem]] = {
 
 
 class Operations:
-    def _call(self, op: str, tensors: Sequence[Any], options: tuple[Any, ...], scalars: Sequence[Any] = ()) -> Any:
+    def launch(self, op: str, tensors: Sequence[Any], options: tuple[Any, ...], scalars: Sequence[Any] = ()) -> Any:
         """`tensors` start with `out`. `options` shape the plan; `scalars` may change with every launch."""
         raise NotImplementedError
 
@@ -47,7 +47,7 @@ class Operations:
         `epilogue` names a function in the bundle, and `operands` holds its inputs and extra outputs.
         """
         if not operands:
-            return self._call("gemm", (out, a, b), (out_dtype, accumulator, tf32, epilogue))
+            return self.launch("gemm", (out, a, b), (out_dtype, accumulator, tf32, epilogue))
         options: list[Any] = [out_dtype, accumulator, tf32, epilogue]
         tensors, scalars = [out, a, b], []
         for name in sorted(operands):
@@ -64,7 +64,7 @@ class Operations:
                 raise ArgumentError(
                     f"the operand {name} must be a tensor, a number or a name, not {type(value).__name__}"
                 )
-        return self._call("gemm", tensors, tuple(options), scalars)
+        return self.launch("gemm", tensors, tuple(options), scalars)
 
     def linear(
         self,
@@ -78,11 +78,11 @@ class Operations:
         out_dtype: dtype | str | None = None,
     ) -> Tensor:
         """`activation(x @ weight.T + bias) + residual`, for `x` (..., K) and `weight` (N, K)."""
-        return self._call("linear", (out, x, weight, bias, residual), (activation, out_dtype))
+        return self.launch("linear", (out, x, weight, bias, residual), (activation, out_dtype))
 
     def gated_linear(self, x: Tensor, weight: Tensor, *, activation: str = "silu", out: Tensor | None = None) -> Tensor:
         """`activation(x @ gate.T) * (x @ up.T)`, where `weight` (2I, K) holds the gate rows, then the up rows."""
-        return self._call("gated_linear", (out, x, weight), (activation,))
+        return self.launch("gated_linear", (out, x, weight), (activation,))
 
     def scaled_gemm(
         self,
@@ -100,7 +100,7 @@ class Operations:
 
         Each scale is one value, or (M, 1) and (1, N); or they are (M, K/128) and (K/128, N/128), rounded up.
         """
-        return self._call("scaled_gemm", (out, a, b, scale_a, scale_b, bias), (out_dtype, fast_accumulate))
+        return self.launch("scaled_gemm", (out, a, b, scale_a, scale_b, bias), (out_dtype, fast_accumulate))
 
     def grouped_gemm(
         self,
@@ -116,7 +116,7 @@ class Operations:
 
         `offsets` is int32, and read on the device. FP8 takes block scales (T, K/128) and (E, K/128, N/128).
         """
-        return self._call("grouped_gemm", (out, a, b, scale_a, scale_b, offsets), ())
+        return self.launch("grouped_gemm", (out, a, b, scale_a, scale_b, offsets), ())
 
     def copy(
         self, src: Tensor, *, out: Tensor | None = None, out_dtype: dtype | str | None = None, pad: float | None = None
@@ -125,7 +125,19 @@ class Operations:
 
         With `pad`, `out` may be larger: `src` goes at index 0 and the rest is filled.
         """
-        return self._call("copy", (out, src), (out_dtype, pad if pad is None else _exactly(pad)))
+        return self.launch("copy", (out, src), (out_dtype, pad if pad is None else _exactly(pad)))
+
+    def run(self, name: str, *args: Any) -> None:
+        """A user's own kernel, with the operands that its `[[custom]]` entry declares, in that order."""
+        kinds = tuple(
+            ["int" if isinstance(arg, int) else "float" if isinstance(arg, float) else "tensor" for arg in args]
+        )
+        tensors = [arg for arg, kind in zip(args, kinds, strict=True) if kind == "tensor"]
+        scalars = [arg for arg, kind in zip(args, kinds, strict=True) if kind != "tensor"]
+        return self._without_result(self.launch("run", tensors, (name, kinds), scalars))
+
+    def _without_result(self, launched: Any) -> Any:
+        return None
 
 
 class Call(NamedTuple):
@@ -137,8 +149,11 @@ class Call(NamedTuple):
 class Recorder(Operations):
     """Its operations return the call in place of making it."""
 
-    def _call(self, op: str, tensors: Sequence[Any], options: tuple[Any, ...], scalars: Sequence[Any] = ()) -> Call:
+    def launch(self, op: str, tensors: Sequence[Any], options: tuple[Any, ...], scalars: Sequence[Any] = ()) -> Call:
         return Call(op, tensors, options)
+
+    def _without_result(self, launched: Any) -> Any:
+        return launched
 
 
 def _exactly(pad: object) -> int | str:

@@ -116,6 +116,35 @@ class Graph(Struct, frozen=True, omit_defaults=True, cache_hash=True):
         return tuple(port for port in self.ports if port.reduce)
 
 
+class Parameter(Struct, frozen=True, omit_defaults=True):
+    """An operand of a user's kernel. An extent is a number or a symbol; with no shape it is a Python number."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...] = ()
+    layout: Layout = "row"
+    alignment: int = 1
+    written: bool = False
+
+    @property
+    def operand(self) -> Operand:
+        return Operand(self.dtype, self.layout, self.alignment)
+
+
+class Signature(Struct, frozen=True, omit_defaults=True):
+    """A user's kernel. `entry` is "module:function", and `source` a digest of the files that it is built from."""
+
+    name: str
+    entry: str
+    source: str
+    parameters: tuple[Parameter, ...]
+    multiples: tuple[tuple[str, int], ...] = ()  # what a symbol must be divisible by
+
+    @property
+    def tensors(self) -> tuple[Parameter, ...]:
+        return tuple(parameter for parameter in self.parameters if parameter.shape)
+
+
 class Variant(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A family with every parameter fixed, for one architecture."""
 
@@ -130,10 +159,14 @@ class Variant(Struct, frozen=True, kw_only=True, omit_defaults=True):
     block_scaled: bool = False
     grouped: bool = False
     epilogue: Graph | None = None
+    signature: Signature | None = None
+    constants: dict[str, bool | int | float | str] = {}  # the compile-time parameters of a user's kernel
 
     @property
     def group(self) -> str:
         """The part of the index that holds it: a call decodes only its own."""
+        if self.signature:
+            return custom_group(self.signature.name)
         return group_name(self.op, self.operands["src" if self.op == "copy" else "a"].dtype, self.operands["out"].dtype)
 
 
@@ -193,6 +226,10 @@ def sha256(data: bytes) -> str:
 
 def group_name(op: str, in_dtype: str, out_dtype: str) -> str:
     return f"{op} {in_dtype} {out_dtype}"
+
+
+def custom_group(name: str) -> str:
+    return f"custom {name}"
 
 
 def partial_counts(port: Port, design: Design, m: int, n: int) -> tuple[int, int]:

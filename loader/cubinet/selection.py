@@ -1,13 +1,14 @@
 """Chooses an artifact: enumerate, filter, score. A pure function of problem, device and metadata."""
 
-import json
 from collections.abc import Hashable
 
 from cubinet.bundle import Catalog
 from cubinet.device import Device
+from cubinet.dtypes import copied_as
 from cubinet.errors import NoKernelError
 from cubinet.problems.base import Choice, Problem, Ranker
-from cubinet.schema import Artifact
+from cubinet.schema import Artifact, group_name
+from cubinet.traffic import toml_table
 
 _REPACK_LAUNCH = 2.5  # µs for each copy, on top of its bytes
 
@@ -63,6 +64,11 @@ class Selector:
             raise NoKernelError(self._miss(problem, device))
         return found[0]
 
+    def copies(self, dtype: str, device: Device) -> bool:
+        """Whether some artifact copies any view of this dtype."""
+        group = self.catalog.group(group_name("copy", *copied_as(dtype, dtype)))
+        return any(each.design.schedule == "elements" and not device.refusal(each) for each in group)
+
     def ranking(self, problem: Problem, device: Device) -> list[Choice]:
         """Each artifact's best choice, best first."""
         best: dict[str, Choice] = {}
@@ -112,12 +118,11 @@ class Selector:
         if obstacle := problem.obstacle(device.target):
             return "\n".join([*lines, f"No manifest can serve it: {obstacle}."])
         entry = {"name": "missing", "arch": device.target} | problem.manifest_entry()
-        keys = (f"{key} = {json.dumps(value)}" for key, value in entry.items())
         return "\n".join(
-            [*lines, "A bundle built with this manifest entry would serve it:", "", f"[[{problem.op}]]", *keys]
+            [*lines, "A bundle built with this manifest entry would serve it:", "", toml_table(problem.op, entry)]
         )
 
 
 def _describe(choice: Choice) -> str:
     cluster = f", in clusters of {' × '.join(map(str, choice.schedule[:3]))}" if choice.schedule else ""
-    return f"{choice.artifact.name}{cluster}, estimated at {choice.cost:.1f} µs"
+    return choice.artifact.name + cluster + f", estimated at {choice.cost:.1f} µs" * bool(choice.cost)

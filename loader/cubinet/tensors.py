@@ -44,17 +44,22 @@ def gpu_of(tensors: Sequence[Any], problem: Problem, *, real: bool) -> int | Non
     for name, tensor in zip(problem.names, tensors, strict=False):
         if tensor is None or (not real and not getattr(tensor, "is_cuda", False)):
             continue
-        if not tensor.is_cuda:
-            raise ArgumentError(f"{name} is on {tensor.device}, and must be on a CUDA device")
-        if real and not (_holds_data(tensor.__class__) and _has_memory(tensor)):
-            raise ArgumentError(f"{name} is a {type(tensor).__name__} with no memory of its own")
-        if tensor.is_neg():
-            raise ArgumentError(f"{name} is lazily negated; pass {name}.resolve_neg()")
+        if real and (refusal := gpu_refusal(name, tensor)):
+            raise ArgumentError(refusal)
         if first is None:
             index, first = tensor.get_device(), name
         elif tensor.get_device() != index:
             raise ArgumentError(f"{name} is on {tensor.device}, and {first} is on cuda:{index}")
     return index
+
+
+def gpu_refusal(name: str, tensor: Any) -> str | None:
+    """Why a kernel cannot be given this tensor, if so."""
+    if not tensor.is_cuda:
+        return f"{name} is on {tensor.device}, and must be on a CUDA device"
+    if not (_holds_data(tensor.__class__) and _has_memory(tensor)):
+        return f"{name} is a {type(tensor).__name__} with no memory of its own"
+    return f"{name} is lazily negated; pass {name}.resolve_neg()" if tensor.is_neg() else None
 
 
 def _has_memory(tensor: Any) -> bool:

@@ -12,7 +12,7 @@ PARTS = 16
 
 @pytest.mark.parametrize("part", range(PARTS))
 def test_every_artifact_matches_the_reference(kernels, part):
-    artifacts = kernels.find()[part::PARTS]
+    artifacts = kernels.find(where=lambda each: not each.signature)[part::PARTS]
     assert artifacts
     assert [fault for artifact in artifacts for fault in qualify(kernels, artifact)] == []
 

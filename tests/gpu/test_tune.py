@@ -1,9 +1,10 @@
 import pytest
 
 import cubinet
-from cubinet_aot import tune, tuning_files
+from cubinet_aot import custom, tune, tuning_files
 from cubinet_aot.errors import BuildError
 from cubinet_aot.workload import Case
+from tests.gpu.support import ROOT
 
 CASES = [
     Case("layer", (768, 1024), 8, bias=True, activation="gelu"),
@@ -33,3 +34,11 @@ def test_a_wrong_candidate_stops_the_tuning(kernels, tmp_path, monkeypatch):
     monkeypatch.setattr(cubinet.Plan, "__call__", lambda *args, **kwargs: honest(*args, **kwargs).add_(1))
     with pytest.raises(BuildError, match="is wrong for"):
         tune.tune(kernels, CASES[:1], tmp_path, False, quiet)
+
+
+def test_a_users_kernel_is_tuned(kernels, tmp_path):
+    (kernel,) = custom.kernels([ROOT / "examples/add.toml"])
+    path, _ = tune.tune(kernels, kernel.cases, tmp_path, False, quiet)
+    rows = tuning_files.read(path).problems["custom add"]
+    assert [row.m for row in rows] == [128 * 4, 128 * 128, 4096 * 4096]
+    assert all(row.variant.startswith("custom_add_THREADS_PER_BLOCK_") for row in rows)

@@ -12,4 +12,6 @@ FAMILIES = {
     "rows": Family("copy", "cubinet_aot.kernels.copy.rows:RowCopy", copy.rows),
     "transpose": Family("copy", "cubinet_aot.kernels.copy.transpose:TransposeCopy", copy.transposes),
     "channels": Family("copy", "cubinet_aot.kernels.copy.channels:ChannelCopy", copy.channels),
+    # Its variants come straight from a manifest.
+    "custom": Family("custom", "cubinet_aot.kernels.custom:CustomKernel", lambda _: ()),
 }

@@ -13,12 +13,15 @@ TYPES = {
     "uint8": cutlass.Uint8,
     "float8_e4m3fn": cutlass.Float8E4M3FN,
     "float8_e5m2": cutlass.Float8E5M2,
+    "int16": cutlass.Int16,
     "uint16": cutlass.Uint16,
     "float16": cutlass.Float16,
     "bfloat16": cutlass.BFloat16,
     "int32": cutlass.Int32,
     "uint32": cutlass.Uint32,
     "float32": cutlass.Float32,
+    "int64": cutlass.Int64,
+    "float64": cutlass.Float64,
     "uint64": cutlass.Uint64,
 }
 _NARROWING = {

@@ -10,6 +10,9 @@ from cubinet.problems.overlap import overlaps_itself
 from cubinet.problems.view import View
 from cubinet.schema import Artifact, Tuned
 
+GRAD_REFUSAL = (
+    "requires grad, and autograd cannot record this call; use torch.inference_mode() or torch.no_grad(), or detach it"
+)
 _TENSORS = {
     "gemm": ("out", "a", "b"),
     "linear": ("out", "x", "weight", "bias", "residual"),

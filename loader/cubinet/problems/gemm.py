@@ -10,7 +10,7 @@ from cubinet.errors import ArgumentError
 from cubinet.problems.base import Arguments, Choice, Problem, Ranker, Repack
 from cubinet.problems.gemm_ranker import GemmRanker
 from cubinet.problems.view import MAX_ALIGNMENT, Access, View
-from cubinet.schema import Artifact, Operand, group_name, partial_counts
+from cubinet.schema import Artifact, group_name, partial_counts
 
 MAX_EXTENT = 2**31 - 2**16  # leaves room for a cluster of tiles past the edge
 _LEAST_MAX_K = 2**15
@@ -142,7 +142,7 @@ class GemmProblem(Problem):
                     kept, parts = partial_counts(port, artifact.design, *self.out.shape[1:])
                     workspace += 4 * self.batches * kept * parts
             integers += [port.options.index(self.picked.get(port.name, port.options[0])) for port in graph.choices]
-        tensors = [_as_declared(getattr(self, name), artifact.operands[name]) for name in ("a", "b", "out")]
+        tensors = [getattr(self, name).declared_as(artifact.operands[name].layout) for name in ("a", "b", "out")]
         return Arguments(tensors, integers, addresses, workspace)
 
     def alternative(self) -> tuple[Problem, float] | None:
@@ -208,10 +208,3 @@ class GemmProblem(Problem):
             "grouped": (mode.grouped, False),
         }
         return entry | {key: value for key, (value, default) in keys.items() if value != default}
-
-
-def _as_declared(matrices: View, operand: Operand) -> View:
-    """With a unit stride where the layout has one, even if that axis has a single element."""
-    batch, down, across = matrices.strides
-    strides = (batch, 1 if operand.layout == "column" else down, 1 if operand.layout == "row" else across)
-    return View(matrices.shape, strides, matrices.dtype)

@@ -16,6 +16,10 @@ def power_of_two_in(value: int) -> int:
     return value & -value
 
 
+def misaligned(name: str, needed: int, offered: int) -> str:
+    return f"it needs {name}'s address and strides aligned to {needed} bytes, and the call's are aligned to {offered}"
+
+
 class View(NamedTuple):
     """Strides are in elements, and zero where the extent is 1. `alignment` is the address's, in bytes."""
 
@@ -55,6 +59,13 @@ class View(NamedTuple):
             last += (extent - 1) * stride
         return (last + 1) * ITEMSIZE[self.dtype]
 
+    def declared_as(self, layout: str) -> "View":
+        """With a unit stride where the layout has one, even if that axis has a single element."""
+        strides = [*self.strides]
+        if layout != "any":
+            strides[-1 if layout == "row" else -2] = 1
+        return View(self.shape, tuple(strides), self.dtype)
+
     def broadcast(self, shape: tuple[int, ...], name: str) -> tuple[int, ...]:
         """Its strides when stretched to `shape` by NumPy's rules."""
         extra = len(shape) - len(self.shape)
@@ -93,8 +104,7 @@ class Access(NamedTuple):
         if not (offered := getattr(self, operand.layout)):
             return f"it needs {name} {operand.layout}-major, and the call's is not"
         if offered < operand.alignment:
-            needs = f"{name}'s address and strides aligned to {operand.alignment} bytes"
-            return f"it needs {needs}, and the call's are aligned to {offered}"
+            return misaligned(name, operand.alignment, offered)
         for axis, offered, needed in zip(("rows", "columns"), self.multiple, operand.multiple, strict=True):
             if offered < needed:
                 return f"it needs {name}'s {axis} to number a multiple of {needed}"

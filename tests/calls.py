@@ -1,0 +1,68 @@
+"""One call of each kind: how to make its tensors for M rows, and the call, which returns all that it writes."""
+
+import torch
+
+N, K = 384, 256
+
+
+def _tensors(*specs):
+    """A spec is a shape, with None for M, and then a dtype unless it is bfloat16."""
+
+    def make(m, device):
+        specs_with_dtypes = [spec if isinstance(spec[-1], torch.dtype) else (*spec, torch.bfloat16) for spec in specs]
+        return [
+            (torch.randn([each or m for each in shape], device=device) / 4).to(dtype)
+            for *shape, dtype in specs_with_dtypes
+        ]
+
+    return make
+
+
+def _into(kernels, x, weight):
+    out = x.new_zeros(x.shape[0], N)
+    kernels.gemm(x, weight.T, out=out)
+    return [kernels.linear(x, weight, residual=out, out=out)]
+
+
+def _extra_outputs(kernels, a, b, c):
+    operands = {
+        "C": c,
+        "alpha": 0.5,
+        "before": torch.empty_like(c, dtype=torch.bfloat16),
+        "square": torch.empty_like(c),
+    }
+    out = kernels.gemm(a, b.T, out_dtype=torch.float32, epilogue="extra_outputs", operands=operands)
+    return [out, operands["before"], operands["square"]]
+
+
+def _grouped(kernels, a, b):
+    return [kernels.grouped_gemm(a, b.mT, torch.arange(1, 4, dtype=torch.int32, device=a.device))]
+
+
+def _copies(kernels, x):
+    return [
+        kernels.copy(x.T, out_dtype=torch.float32),
+        kernels.copy(x, out=x.new_empty(x.shape[0] + 1, K + 8), pad=-0.0),
+    ]
+
+
+def _add(kernels, x, y):
+    kernels.run("add", x, y, out := torch.empty_like(x))
+    return [out]
+
+
+F8, F16, F32 = torch.float8_e4m3fn, torch.float16, torch.float32
+CALLS = {
+    "gemm": (_tensors((2, None, K), (K, N)), lambda kernels, a, b: [kernels.gemm(a, b)]),
+    "linear": (_tensors((2, None, K), (N, K), (N,)), lambda kernels, *args: [kernels.linear(*args, activation="gelu")]),
+    "gated": (_tensors((None, K), (N, K)), lambda kernels, *args: [kernels.gated_linear(*args)]),
+    "into": (_tensors((None, K), (N, K)), _into),
+    "extra outputs": (_tensors((None, K, F16), (N, K, F16), (None, N, F32)), _extra_outputs),
+    "scaled": (
+        _tensors((None, K, F8), (N, K, F8), (None, 1, F32), (1, N, F32)),
+        lambda kernels, a, b, *scales: [kernels.scaled_gemm(a, b.T, *scales)],
+    ),
+    "grouped": (_tensors((None, K), (3, N, K)), _grouped),
+    "copies": (_tensors((None, K)), _copies),
+    "run": (_tensors((None, K, F32), (None, K, F32)), _add),
+}

@@ -1,0 +1,54 @@
+"""Calls trace into Cubinet's operators. With no GPU here, the launches behind those are done by torch."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import cubinet
+import cubinet.torch_ops
+from cubinet.in_torch import compute
+from cubinet.launcher import LAUNCHERS, Launcher
+from cubinet.operations import Call
+from tests.calls import CALLS
+from tests.support import ROOT, synthetic_bundle
+
+
+class OnTheCpu(Launcher):
+    def launch(self, op, tensors, options, scalars=()):
+        problem = self._describe(Call(op, tensors, options))
+        if op == "run":
+            return torch.add(*tensors[:2], out=tensors[2])
+        shape, _, dtype, _ = problem.views[0]
+        out = torch.empty(shape, dtype=getattr(torch, dtype)) if tensors[0] is None else tensors[0]
+        compute(op, problem, [out, *tensors[1:]], scalars, self.catalog.epilogues)
+        return out
+
+
+@pytest.fixture(scope="module")
+def kernels(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bundle")
+    synthetic_bundle(folder, ROOT / "tests/gpu/coverage.toml", ROOT / "examples/add.toml")
+    return cubinet.load(folder)
+
+
+@pytest.fixture
+def eager(kernels, monkeypatch):
+    torch._dynamo.reset()
+    monkeypatch.setitem(LAUNCHERS, kernels.handle, stand_in := OnTheCpu(kernels._selector))
+    return stand_in
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_one_graph_serves_any_m(kernels, eager, name):
+    (make, call), backend = CALLS[name], CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(lambda *args: call(kernels, *args), fullgraph=True, dynamic=True, backend=backend)
+    for m in (5, 37):
+        args = make(m, "cpu")
+        torch.testing.assert_close(compiled(*args), call(eager, *args), rtol=0, atol=0)
+    assert backend.frame_count == 1
+
+
+def test_what_autograd_would_record_is_refused_while_tracing(kernels, eager):
+    x = torch.ones(4, 8, requires_grad=True)
+    with pytest.raises(Exception, match="requires grad"):
+        torch.compile(lambda: kernels.linear(x, x), fullgraph=True, backend="eager")()
