@@ -75,6 +75,7 @@ def linear_layers_alone(model: torch.nn.Module, batch: int):
     return lambda _: [layer(*inputs) for layer, inputs in calls]
 
 
+@torch.no_grad()
 def first_token(name: str, how: str, bundle: str) -> float:
     """Milliseconds from a model whose weights are on the GPU. Call it once, in a new process."""
     model, ids = build(name), tokens(1)
@@ -113,7 +114,7 @@ if __name__ == "__main__":
     for name in ("llama", "gpt2"):
         report.summary[f"{name}, µs for a captured step"] = steps(name, report.bundles[0], report.compiles)
         for how in ["torch", "cubinet"] + ["compiled"] * report.compiles:
-            code = f"import sys, torch; torch.set_grad_enabled(False); from {__spec__.name} import *; print(first_token(*sys.argv[1:]))"
+            code = "import sys; from benchmarks.models import first_token; print(first_token(*sys.argv[1:]))"
             cold = os.environ | {"TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1"}
             done = subprocess.run(
                 [sys.executable, "-c", code, name, how, report.bundles[0]], env=cold, stdout=subprocess.PIPE, check=True

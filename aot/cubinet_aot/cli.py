@@ -15,7 +15,7 @@ from cubinet.device import Device
 from cubinet.problems.gemm import MAX_EXTENT
 from cubinet.problems.view import View
 from cubinet_aot import build as builder
-from cubinet_aot import coverage, model_manifest, models, output, store, workload
+from cubinet_aot import coverage, custom, model_manifest, models, output, store, workload
 from cubinet_aot.errors import ManifestError
 from cubinet_aot.manifest_file import at_key
 from cubinet_aot.manifest_values import KEYS
@@ -113,9 +113,9 @@ def tune(
     json: Json = False,
 ) -> None:
     """Time a bundle's artifacts on this machine's GPU, and write the winners to a tuning file."""
-    cases = [
-        case for case in workload.cases(manifests) if not only or any(fnmatchcase(case.name, glob) for glob in only)
-    ]
+    cases: list[workload.Case | custom.CustomCase] = [*workload.cases(manifests)]
+    cases += [case for kernel in custom.kernels(manifests) for case in kernel.cases]
+    cases = [case for case in cases if not only or any(fnmatchcase(case.name, glob) for glob in only)]
     if not cases:
         raise ManifestError(f"{manifests[0]}: has no [[workload]] entry" + " that matches --only" * bool(only))
     from cubinet_aot.tune import tune

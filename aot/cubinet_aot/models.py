@@ -9,7 +9,7 @@ from cubinet.dtypes import FLOATS
 from cubinet.problems.gemm import MAX_EXTENT
 from cubinet.problems.gemm_calls import GATES
 from cubinet_aot.errors import ManifestError
-from cubinet_aot.manifest import at_key
+from cubinet_aot.manifest_file import at_key
 from cubinet_aot.manifest_values import flag, not_among, number, word
 from cubinet_aot.workload import Case
 

@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional
 
 from cubinet.dtypes import FLOAT8, INT8
+from cubinet.in_torch import ACTIVATIONS
 from cubinet.problems.view import View
-from cubinet_aot.reference import ACTIVATIONS
 from cubinet_aot.timing import copies_for, launches_for
 from cubinet_aot.workload import Case
 

@@ -14,7 +14,7 @@ from cubinet.problems.gemm_calls import ACTIVATIONS
 from cubinet.problems.view import View
 from cubinet.schema import SCALE_BLOCK
 from cubinet_aot.errors import ManifestError
-from cubinet_aot.manifest import MAX_VARIANTS, read_toml, tables, values_of
+from cubinet_aot.manifest_file import MAX_VARIANTS, read_toml, tables, values_of
 from cubinet_aot.manifest_values import BadValue, Parser, extents, flag, number, word
 
 # Where a range of M is timed: at each size of tile, then at each half octave.

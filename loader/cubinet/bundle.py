@@ -53,7 +53,8 @@ class Bundle:
         for row in self.decode(self.index.groups.get(name, b"[]"), list[Row]):
             if row.epilogue is not None and row.epilogue not in self.index.epilogues:
                 raise BundleError(f"{self.path / INDEX_FILE} is damaged: it lacks the epilogue {row.epilogue!r}")
-            if row.operands.keys() != _OPERANDS.get(row.op) or row.group != name:
+            expected = {each.name for each in row.signature.tensors} if row.signature else _OPERANDS.get(row.op)
+            if row.operands.keys() != expected or row.group != name:
                 raise BundleError(f"{self.path / INDEX_FILE} is damaged: {row.id} lacks the operands of {name!r}")
             fields = msgspec.structs.asdict(row)
             fields["epilogue"] = self.index.epilogues.get(row.epilogue)
