@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
@@ -18,6 +19,7 @@ from cubinet_aot import identity, manifest, store
 
 ROOT = Path(__file__).parents[1]
 MANIFESTS, DATA = ROOT / "manifests", ROOT / "tests/data"
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TOOLCHAIN = Toolchain("4.9.1", 13, os.uname().machine, "0" * 20)
 PYTHONPATH = os.pathsep.join(str(ROOT / folder) for folder in ("loader", "aot"))
 FAKE_WORKER = [sys.executable, "-P", str(ROOT / "tests/fake_worker.py")]
@@ -38,6 +40,10 @@ def write(path, *parts):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("\n".join(parts), encoding="utf-8")
     return path
+
+
+def code_blocks(page, language):
+    return re.findall(rf"^```{re.escape(language)}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 def variants_of(*manifests):

@@ -137,3 +137,17 @@ print(len(cubinet.load(sys.argv[1]).find("linear", x, x, arch="sm_90")), effects
 print([name for name in ("torch", "tvm_ffi", "cutlass", "cuda.bindings", "cubinet_aot") if name in sys.modules])
 """
     assert run_python(code, bundle) == "1 []\n[]\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"package": "no-such-kernels"}, cubinet.BundleError, "no package 'no-such-kernels' is installed"),
+        ({"package": "../kernels"}, cubinet.BundleError, "no package"),
+        ({"on_miss": "ignore"}, cubinet.ArgumentError, 'must be "raise" or "torch"'),
+        ({"on_miss": "torch", "batch_invariant": True}, cubinet.ArgumentError, "cannot go with batch_invariant"),
+    ],
+)
+def test_bad_options_are_refused(tmp_path, options, error, message):
+    with pytest.raises(error, match=message):
+        cubinet.load(tmp_path, **options)

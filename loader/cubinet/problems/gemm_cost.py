@@ -17,7 +17,7 @@ _USABLE = {1: 1.0, 2: 1.0, 3: 0.9, 4: 0.91, 6: 0.73, 8: 0.85}
 
 
 class Constants(NamedTuple):
-    """Fitted by `benchmarks/cost_model.py`. Rates are for each µs."""
+    """Least-squares fit to times on an H100 and an H200; `benchmarks.linear` checks it. Rates are for each µs."""
 
     launch: float = 1.9
     tensor_cores: float = 1.0  # times the time at the device's rate
@@ -61,7 +61,7 @@ class Profile:
         self.size, self.out_size = ITEMSIZE[operand.dtype], ITEMSIZE[artifact.operands["out"].dtype]
         self.is_pingpong = design.schedule == "pingpong"
         self.is_persistent = self.is_pingpong or design.schedule == "cooperative"
-        by_registers = 65536 // (artifact.resources.registers * 32 * (design.warps + self.is_persistent))
+        by_registers = 65536 // max(1, artifact.resources.registers * 32 * (design.warps + self.is_persistent))
         self.occupancy = max(1, min(_SHARED_MEMORY // (artifact.resources.shared_memory + 1024), by_registers))
         self.saturation = device.multiprocessors * (c.saturation if self.occupancy == 1 else c.shared_saturation)
         self.max_cluster = design.cluster if self.is_persistent else (1, 1, 1)
