@@ -89,16 +89,25 @@ class Profile:
         self.finish = m * n * (per_result + c.epilogue * (artifact.epilogue is not None))
         self.drag = m * n * c.part_line * (design.store == "tma" and design.fragment[1] * self.out_size < 128)
         self.exchange = c.split + c.exchange * m * n
+        # By their size: how many clusters run at once, at one block for each multiprocessor.
+        self.slots = {size: max(1, int(device.multiprocessors * share) // size) for size, share in _USABLE.items()}
 
-    def slots(self, blocks: int) -> int:
-        """Clusters that run at once, at one block for each multiprocessor."""
-        return max(1, int(self.device.multiprocessors * _USABLE[blocks]) // blocks)
+    def floor(self, batches: int, m: int, n: int, k: int) -> float:
+        """No cluster costs less. A search skips the artifacts whose floor is above the best so far."""
+        c, line = self.constants, batches * k * self.size
+        busy = batches * -(-m // self.m) * -(-n // self.n) / self.device.multiprocessors
+        if 2 * busy > self.occupancy:  # too many tiles to split K, so they come in whole waves
+            busy += (1 - c.idle_gain) * (-busy % 1)
+        math = busy * k / self.k * self.step * (1 - 2 * c.multicast_gain)
+        memory = (line * (m + n) + batches * m * n * self.out_size) * c.memory / self.device.bandwidth
+        main: float = (math**8 + memory**8) ** 0.125
+        return c.launch + main + self.finish
 
     def cost(self, batches: int, m: int, n: int, k: int, cluster: tuple[int, int, int]) -> float:
         c, (along_m, along_n, split) = self.constants, cluster
         down, across = -(-m // (self.m * along_m)), -(-n // (self.n * along_n))
         tiles, blocks, steps = batches * down * across, along_m * along_n * split, -(-k // (self.k * split))
-        slots = self.slots(blocks)
+        slots = self.slots[blocks]
         waves = -(-tiles // slots)
         # Blocks that share a multiprocessor hide each other's waits; the tiles of a persistent block follow in turn.
         turns = waves if self.is_persistent and split == 1 else -(-waves // self.occupancy)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from cubinet.device import Device
@@ -66,13 +67,13 @@ class GemmRanker:
                 blocks = along_m * along_n * split
                 if split > most_k or blocks > _MOST_BLOCKS or (split - 1) * profile.k >= k:
                     break
-                if tiles <= profile.slots(blocks) * profile.occupancy:
+                if tiles <= profile.slots[blocks] * profile.occupancy:
                     yield along_m, along_n, split
 
     def _choice(self, problem: "GemmProblem", size: Size, profile: Profile, cluster: Cluster, cost: float) -> Choice:
         (batches, m, n, _), (along_m, along_n, split) = size, cluster
         height, width = profile.m * along_m, profile.n * along_n
-        tiles, slots = batches * -(-m // height) * -(-n // width), profile.slots(along_m * along_n * split)
+        tiles, slots = batches * -(-m // height) * -(-n // width), profile.slots[along_m * along_n * split]
         # No more clusters than the waves need: the same time for less power, and for less contention.
         clusters = slots if self._mode.grouped else -(-tiles // -(-tiles // slots))
         band = max(1, _BAND_ROWS // (width if profile.artifact.design.swap and not self._mode.grouped else height))
@@ -87,15 +88,12 @@ class GemmRanker:
         return found
 
     def _search(self, size: Size) -> tuple[Profile, Cluster, float] | None:
-        (batches, m, n, k), best, least = size, None, float("inf")
-        share = batches * k / self._device.multiprocessors
-        bounds = [(-(-m // each.m) * -(-n // each.n) * share * each.step / each.k, each) for each in self._rivals]
-        for bound, profile in sorted(bounds, key=lambda pair: pair[0]):
-            # No schedule beats the multiprocessors sharing the steps evenly.
-            if bound * (1 - 2 * profile.constants.multicast_gain) + profile.constants.launch > least:
+        best, least = None, float("inf")
+        for floor, profile in sorted([(each.floor(*size), each) for each in self._rivals], key=itemgetter(0)):
+            if floor > least:
                 break
             for cluster in self._clusters(profile, size):
-                if (cost := profile.cost(batches, m, n, k, cluster)) < least:
+                if (cost := profile.cost(*size, cluster)) < least:
                     best, least = (profile, cluster, cost), cost
         return best
 

@@ -89,12 +89,14 @@ class Access(NamedTuple):
         size = ITEMSIZE[dtype]
         common = address | batch * size | MAX_ALIGNMENT
         row, column = common | down * size, common | across * size
+        is_column_major = down == 1 or rows <= 1
         return Access(
             dtype,
             row & -row if across == 1 or columns <= 1 else 0,
-            column & -column if down == 1 or rows <= 1 else 0,
+            column & -column if is_column_major else 0,
             min(size, address),
-            (power_of_two_in(rows), power_of_two_in(columns)),
+            # Only column-major access needs a multiple of rows, so otherwise every M can share one ranker.
+            (power_of_two_in(rows) if is_column_major else 1, power_of_two_in(columns)),
         )
 
     def refusal(self, name: str, operand: Operand) -> str | None:
