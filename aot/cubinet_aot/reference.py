@@ -22,7 +22,7 @@ def reference(op: str, a: Tensor, b: Tensor, *others: Any, activation: str | Non
     return ACTIVATIONS[activation](product if bias is None else product + bias)
 
 
-def mismatch(found: Tensor, expected: Tensor, artifact: Artifact) -> str | None:
+def mismatch(found: Tensor, expected: Tensor, artifact: Artifact, k: int = 0) -> str | None:
     """Allows the result's own rounding, and an accumulation error in proportion to a typical value."""
     if not found.is_floating_point():
         wrong = found.view(torch.int32) != expected.long().int()
@@ -32,6 +32,7 @@ def mismatch(found: Tensor, expected: Tensor, artifact: Artifact) -> str | None:
             error = 3e-2
         elif artifact.operands["a"].dtype in FLOAT8 or artifact.precision == "tf32":
             error = 5e-3
+        error = max(error, k / 16 * 2**-23)  # tensor cores truncate the sum after each 16 of K
         rounded, typical = expected.to(found.dtype), expected.nan_to_num(0, 0, 0).square().mean().sqrt()
         allowed = torch.finfo(found.dtype).eps * expected.abs() + error * (typical + expected.abs())
         is_same = (found == rounded) | (found.isnan() & rounded.isnan())

@@ -40,7 +40,7 @@ def _measure(kernels: Kernels, case: Case) -> Measured:
     for plan in plans:
         trial.out.fill_(math.nan)
         assert plan.artifact
-        if fault := mismatch(plan(*args, **kwargs)[rows], expected, plan.artifact):
+        if fault := mismatch(plan(*args, **kwargs)[rows], expected, plan.artifact, case.shape[1]):
             raise BuildError(f"{plan.artifact.name} is wrong for {case.problem()}: {fault}")
 
     def times(plans: Sequence[Plan], others: list[samples.Contender], rounds: int) -> list[float]:

@@ -16,7 +16,7 @@ from tests.gpu.support import DEFAULT, HALVES, ROOT
 def launch(tmp_path_factory):
     """Builds the program, and runs it on the CUDA runtime that torch loaded."""
     runtime = re.search(r"(/.*)/libcudart\.so\.13", Path("/proc/self/maps").read_text())
-    environment = os.environ | {"PYTHON": sys.executable}
+    environment = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": os.pathsep.join(sys.path)}
     for name in ("LIBRARY_PATH", "LD_LIBRARY_PATH"):
         environment[name] = os.pathsep.join(filter(None, [runtime and runtime[1], os.environ.get(name)]))
 

@@ -29,13 +29,13 @@ def test_accelerate_reports_what_it_left_and_keeps_training_working():
         "taken": torch.nn.Linear(64, 64),
         "own": Doubling(64, 64),
         "wide": torch.nn.Linear(64, 64),
-        "cpu": torch.nn.Linear(64, 64),
+        "host": torch.nn.Linear(64, 64),
     }
     model, kernels, x = torch.nn.ModuleDict(layers).cuda().bfloat16(), cubinet.load(DEFAULT), normal(3, 64)
-    model["wide"].double(), model["cpu"].cpu()
+    model["wide"].double(), model["host"].cpu()
     report = cubinet.accelerate(model, kernels)
     assert report.taken == ["taken"] and "forward of its own" in report.left["own"]
-    assert "float64" in report.left["wide"] and "on cpu" in report.left["cpu"]
+    assert "float64" in report.left["wide"] and "on cpu" in report.left["host"]
 
     model["taken"](x).sum().backward()
     assert model["taken"].weight.grad is not None and not kernels.stats().hits
