@@ -1,5 +1,7 @@
 """Planning, caching and publishing a build. The worker is a fake, so nothing is compiled."""
 
+import shutil
+
 import pytest
 
 import cubinet
@@ -95,6 +97,34 @@ def test_only_takes_entries_or_variants(project, globs, expected):
 def test_only_must_match(project):
     result = project.write(gemm_entry(name="one"), gemm_entry(name="two")).attempt("--only", "three")
     assert result.status == 2 and "the entries are one, two" in result.err
+
+
+@pytest.mark.parametrize(("total", "shares"), [(1, [4]), (3, [2, 1, 1]), (5, [1, 1, 1, 1, 0])])
+def test_shards_fill_caches_that_merge_by_copying(project, total, shares):
+    entries = [gemm_entry(name="b", dtype=HALVES), gemm_entry(name="a", dtype=["int8", "uint8"])]
+    for number, share in enumerate(shares, 1):
+        shard = Project(project.folder / f"shard {number}").write(*entries[:: (-1) ** number])
+        assert counts(shard.build("--shard", f"{number}/{total}", "-j", 1)) == (share, share, 0)
+        assert not shard.bundle.exists()
+        shutil.copytree(shard.cache, project.cache, dirs_exist_ok=True)
+    assert counts(project.write(*entries).build()) == (4, 0, 4)
+    whole = Project(project.folder / "whole").write(*entries)
+    whole.build()
+    assert files_of(project.bundle) == files_of(whole.bundle)
+
+
+def test_a_shard_leaves_the_bundle_alone(project):
+    project.write(gemm_entry()).build()
+    before = files_of(project.bundle)
+    result = project.write(gemm_entry(dtype=HALVES)).attempt("--shard", "2/2")
+    assert result.out == f"{project.cache}, shard 2/2: 1 variants, 1 compiled, 0 cached\n"
+    assert files_of(project.bundle) == before
+
+
+@pytest.mark.parametrize("shard", ["0/4", "5/4", "1/0", "1", "-1/4", "a/b", ""])
+def test_a_shard_counts_from_one(project, shard):
+    result = project.write(gemm_entry()).attempt(f"--shard={shard}")
+    assert result.status == 2 and "is not I/N with I from 1 to N" in result.err
 
 
 def test_a_build_never_deletes(project):

@@ -2,15 +2,19 @@
 
 import errno
 import os
+import resource
 import signal
 import subprocess
+import sys
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
 
 import cubinet
 from cubinet_aot import pool, toolchain
-from tests.support import DAMAGE, files_of, gemm_entry, start_command
+from cubinet_aot.plan import plan
+from tests.support import DAMAGE, FAKE_WORKER, Project, command, files_of, gemm_entry, start_command
 
 THREE = gemm_entry(name="three", dtype=["float32", "float16", "int8"])
 
@@ -56,21 +60,72 @@ def test_a_stopped_build_keeps_its_work(project, old, monkeypatch, number):
         signal.signal(signal.SIGINT, previous)
         first = process.stderr.readline()
         process.send_signal(number)
-        assert first.startswith("[1/3]") and "Traceback" not in process.stderr.read()
+        rest = process.stderr.read()
+    assert first.startswith("[1/3]") and "Traceback" not in rest
+    assert number == signal.SIGKILL or f"interrupted; what was compiled is kept in {project.cache}" in rest
     assert process.returncode != 0 and is_whole(old, project)
     monkeypatch.delenv("FAULT")
     assert project.build()["cached"] == 1
 
 
+STOP_AT_A_RENAME = """
+import os, signal, sys
+from cubinet_aot import cli, pool
+
+def stop(event, _):
+    global left
+    if event == "os.rename" and (left := left - 1) == 0:
+        signal.raise_signal(number)
+
+number, left, pool.WORKER, sys.dont_write_bytecode = {number}, {step}, {worker!r}, True
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(stop)
+cli.run()
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("step", range(1, 9))  # four files of the cache, three of the artifact, then the index
+def test_a_build_may_stop_at_any_write(project, old, number, step):
+    project.write(gemm_entry(dtype="float16"))
+    code = STOP_AT_A_RENAME.format(number=int(number), step=step, worker=FAKE_WORKER)
+    done = subprocess.run([sys.executable, "-P", "-c", code, *project.arguments()], capture_output=True, text=True)
+    assert done.returncode == (130 if number == signal.SIGINT else -number) and "Traceback" not in done.stderr
+    assert is_whole(old, project)
+    assert project.build()["cached"] == (step > 4)
+    assert command("clean", project.bundle, "--cache", project.cache).status == 0
+    unharmed = Project(project.folder / "unharmed").write(gemm_entry(dtype="float16"))
+    unharmed.build()
+    assert (files_of(project.bundle), files_of(project.cache)) == (files_of(unharmed.bundle), files_of(unharmed.cache))
+
+
+def test_a_worker_cancelled_before_it_starts_does_not_compile(project):
+    (job,) = plan([project.write(gemm_entry()).manifest]).jobs
+    with closing(pool.Worker()) as worker:
+        worker.cancel()
+        assert "Killed" in worker.run(job, 60).error
+
+
+def test_a_build_may_hold_more_than_1024_descriptors(project):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with ExitStack() as stack:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], 2048), limits[1]))
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        for _ in range(1024):
+            stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        assert project.write(gemm_entry()).build()["compiled"] == 1
+
+
 def test_builders_can_share_a_cache_and_a_bundle_with_a_reader(project, old):
-    builders = [start_command(*project.arguments("-j", 1), stdout=subprocess.DEVNULL) for _ in range(4)]
+    builders = [start_command(*project.arguments("-j", 1), stdout=subprocess.DEVNULL) for _ in range(8)]
     is_running = True
     while is_running:
         is_running = any(builder.poll() is None for builder in builders)
-        found = cubinet.load(project.bundle).find()
+        reader = cubinet.load(project.bundle)
+        found = reader.find()
         assert len(found) in (1, 3)
-        assert all((project.bundle / each.id / name).is_file() for each in found for name in each.digests)
-    assert [builder.returncode for builder in builders] == [0] * 4 and len(found) == 3
+        assert all(reader.catalog.checked_file(each, name) for each in found for name in each.digests)
+    assert [builder.returncode for builder in builders] == [0] * 8 and len(found) == 3
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])

@@ -1,5 +1,6 @@
 """The command's arguments. Exit status: 0 done, 1 failed, 2 bad usage or manifest."""
 
+import re
 import sys
 from enum import StrEnum
 from fnmatch import fnmatchcase
@@ -19,6 +20,7 @@ from cubinet_aot import coverage, custom, model_manifest, models, output, store,
 from cubinet_aot.errors import ManifestError
 from cubinet_aot.manifest_file import at_key
 from cubinet_aot.manifest_values import KEYS
+from cubinet_aot.plan import Shard
 
 app = typer.Typer(
     help="Build GPU kernels ahead of time, and inspect the bundles that hold them.",
@@ -71,12 +73,22 @@ def init(
     output.report({"file": str(file), "layers": count}, f"{file}: {count} layers of {model.title}", json)
 
 
+def _shard(text: str) -> Shard:
+    if not (match := re.fullmatch(r"(\d{1,9})/(\d{1,9})", text)) or not 1 <= int(match[1]) <= int(match[2]):
+        raise cubinet.ArgumentError(f"--shard {text!r} is not I/N with I from 1 to N, such as 1/4")
+    return Shard(int(match[1]), int(match[2]))
+
+
 @app.command()
 def build(
     manifests: Annotated[list[Path], Argument(metavar="MANIFEST...")],
     bundle: Annotated[Path, Option("-o", "--output", help="The bundle to write.")] = Path("artifacts"),
     cache: Annotated[Path, Option(help="Where compiled variants are kept between builds.")] = builder.DEFAULT_CACHE,
     jobs: Annotated[int | None, Option("-j", "--jobs", min=1, help="Workers. Default: one for each core.")] = None,
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Compile on this Dask cluster.")] = None,
+    shard: Annotated[
+        str | None, Option(metavar="I/N", help="Compile share I of N into the cache, and write no bundle.")
+    ] = None,
     only: Only = None,
     prune: Annotated[bool, Option("--prune", help="Keep only tuned winners, and what other calls need.")] = False,
     cuda: Annotated[int | None, Option(min=12, max=13, help="Fail unless this CUDA major version compiles.")] = None,
@@ -84,19 +96,30 @@ def build(
     json: Json = False,
 ) -> None:
     """Compile manifests into a bundle."""
-    with output.progress("compiling") as progress:
-        report = builder.build(
-            manifests,
-            bundle,
-            cache=cache,
-            workers=jobs,
-            only=only or (),
-            prune=prune,
-            cuda=cuda,
-            timeout=timeout,
-            progress=progress,
-        )
-    text = f"{bundle}: {report.variants} variants, {report.compiled} compiled, {report.cached} cached"
+    if scheduler == "":
+        raise cubinet.ArgumentError("--scheduler needs an address, such as tcp://127.0.0.1:8786")
+    if scheduler and jobs:
+        raise cubinet.ArgumentError("-j counts local workers, so it cannot go with --scheduler")
+    try:
+        with output.progress("compiling") as progress:
+            report = builder.build(
+                manifests,
+                bundle,
+                cache=cache,
+                workers=jobs,
+                scheduler=scheduler,
+                shard=None if shard is None else _shard(shard),
+                only=only or (),
+                prune=prune,
+                cuda=cuda,
+                timeout=timeout,
+                progress=progress,
+            )
+    except KeyboardInterrupt:
+        print(output.printable(f"interrupted; what was compiled is kept in {cache}"), file=sys.stderr)
+        raise
+    text = f"{cache}, shard {shard}" if shard else str(bundle)
+    text += f": {report.variants} variants, {report.compiled} compiled, {report.cached} cached"
     text += f", {report.pruned} pruned" * prune + f", {report.dropped} unsupported combinations dropped" * bool(
         report.dropped
     )

@@ -29,14 +29,14 @@ _Constant = bool | int | float | str
 
 class _Operand(msgspec.Struct, forbid_unknown_fields=True):
     name: _Name
-    dtype: str
+    dtype: Annotated[str, msgspec.Meta(extra_json_schema=_TENSOR_DTYPE.schema)]
     shape: Annotated[tuple[_Count | _Name, ...], msgspec.Meta(max_length=MAX_RANK)] = ()
     layout: str = "row"
     alignment: int | None = None
     written: bool = False
 
 
-class _Table(msgspec.Struct, forbid_unknown_fields=True):
+class Table(msgspec.Struct, forbid_unknown_fields=True):
     entry: str
     operands: list[_Operand]
     arch: Any = None
@@ -135,7 +135,7 @@ def _parameter(operand: _Operand) -> Parameter:
     )
 
 
-def _kernel(where: str, name: str, table: _Table, folder: Path) -> CustomKernel:
+def _kernel(where: str, name: str, table: Table, folder: Path) -> CustomKernel:
     parameters = []
     for operand in table.operands:
         with at_key(where, f"operands: {operand.name}"):
@@ -171,10 +171,10 @@ def kernels(manifests: Sequence[Path]) -> list[CustomKernel]:
             if name in found:
                 raise ManifestError(f"{where}: the name is already that of {found[name].where}")
             try:
-                table = msgspec.convert({"arch": document.get("arch")} | keys, _Table)
+                table = msgspec.convert({"arch": document.get("arch")} | keys, Table)
             except msgspec.ValidationError as error:
                 raise ManifestError(
-                    f"{where}: {error}; an entry's keys are name, {', '.join(_Table.__struct_fields__)}"
+                    f"{where}: {error}; an entry's keys are name, {', '.join(Table.__struct_fields__)}"
                 ) from error
             found[name] = _kernel(where, name, table, path.parent)
     return [*found.values()]

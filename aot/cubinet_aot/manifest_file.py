@@ -11,6 +11,7 @@ from cubinet_aot.manifest_values import LIST_VALUED, BadValue, Parser, not_among
 
 MAX_BYTES = 4 * 2**20
 MAX_VARIANTS = 100_000
+MAX_NAME = 100
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -43,8 +44,10 @@ def tables(document: dict[str, Any], kind: str, path: Path) -> Iterator[tuple[st
         if not isinstance(table, dict):
             raise ManifestError(f"{path}: {kind} must be a table, written [[{kind}]]")
         name = table.get("name", kind)
-        if not isinstance(name, str) or not name.strip() or not name.isprintable() or len(name) > 100:
-            raise ManifestError(f"{path}: [[{kind}]] {number}: name: {name!r:.80} is not 1 to 100 printable characters")
+        if not isinstance(name, str) or not name.strip() or not name.isprintable() or len(name) > MAX_NAME:
+            raise ManifestError(
+                f"{path}: [[{kind}]] {number}: name: {name!r:.80} is not 1 to {MAX_NAME} printable characters"
+            )
         where = f"{path}: [[{kind}]] {repr(name) if 'name' in table else number}"
         yield where, name.strip(), {key: value for key, value in table.items() if key != "name"}
 

@@ -3,9 +3,12 @@
 import difflib
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from cubinet.dtypes import FLOAT8, FLOATS, INT8, ITEMSIZE
+from cubinet_aot.builtin_epilogues import BUILT_IN
 from cubinet_aot.families import FAMILIES
 
 ARCHS = ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100f", "sm_120f")
@@ -23,7 +26,21 @@ _ALIASES = {
     "rowmajor": "row",
     "columnmajor": "column",
 }
-Parser = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Parser:
+    """Checks one value and gives its usual form. `schema` tells editors the same, in JSON Schema."""
+
+    schema: dict[str, Any]
+    parse: Callable[[Any], Any]
+
+    def __call__(self, value: Any) -> Any:
+        return self.parse(value)
+
+
+def parser(**schema: Any) -> Callable[[Callable[[Any], Any]], Parser]:
+    return partial(Parser, schema)
 
 
 class BadValue(Exception):
@@ -42,10 +59,10 @@ def _bare(text: str) -> str:
 
 def word(*allowed: str) -> Parser:
     """One of these names, in any case, with or without separators."""
-    spellings = {_bare(name): name for name in allowed} | {
-        key: name for key, name in _ALIASES.items() if name in allowed
-    }
+    aliases = {key: name for key, name in _ALIASES.items() if name in allowed}
+    spellings = {_bare(name): name for name in allowed} | aliases
 
+    @parser(enum=[*allowed, *aliases])
     def parse(value: Any) -> str:
         if not isinstance(value, str) or _bare(value) not in spellings:
             raise BadValue(not_among(value, allowed))
@@ -55,6 +72,9 @@ def word(*allowed: str) -> Parser:
 
 
 def number(allowed: range | tuple[int, ...]) -> Parser:
+    bounds = {"minimum": allowed[0], "maximum": allowed[-1]} if isinstance(allowed, range) else {"enum": [*allowed]}
+
+    @parser(type="integer", **bounds)
     def parse(value: Any) -> int:
         if type(value) is not int or value not in allowed:
             if isinstance(allowed, range):
@@ -66,6 +86,7 @@ def number(allowed: range | tuple[int, ...]) -> Parser:
 
 
 def extents(lengths: tuple[int, ...], example: str) -> Parser:
+    @parser(type="array", items={"type": "integer", "minimum": 1}, minItems=min(lengths), maxItems=max(lengths))
     def parse(value: Any) -> tuple[int, ...]:
         if not isinstance(value, list) or len(value) not in lengths or not all(type(x) is int and x > 0 for x in value):
             raise BadValue(
@@ -76,13 +97,15 @@ def extents(lengths: tuple[int, ...], example: str) -> Parser:
     return parse
 
 
+@parser(type="boolean")
 def flag(value: Any) -> bool:
     if not isinstance(value, bool):
         raise BadValue(f"{value!r:.80} is not true or false")
     return value
 
 
-def _text(value: Any) -> str:
+@parser(type="string", examples=["none", *BUILT_IN, "FILE.py:function"])
+def _epilogue(value: Any) -> str:
     if not isinstance(value, str):
         raise BadValue(f"{value!r:.80} is not a string")
     return value.strip()
@@ -109,7 +132,7 @@ KEYS: dict[str, dict[str, Parser]] = {
         "out_layout": _LAYOUT,
         "alignment": _ALIGNMENT,
         "out_alignment": _ALIGNMENT,
-        "epilogue": _text,
+        "epilogue": _epilogue,
         "scaling": word("none", "row", "block"),
         "grouped": flag,
         "family": _families("gemm"),

@@ -19,11 +19,13 @@ WORKER = [sys.executable, "-P", "-m", "cubinet_aot.worker"]
 _JOBS_PER_PROCESS = 100  # the compiler's memory grows with each
 
 
-class _Worker:
+class Worker:
+    """One compile process at a time, started when a job needs it."""
+
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        self._jobs = 0
+        self._jobs, self._is_cancelled = 0, False
 
     def run(self, job: Job, timeout: float) -> Outcome:
         if self._process is None or self._jobs == _JOBS_PER_PROCESS:
@@ -34,12 +36,16 @@ class _Worker:
             pipe = subprocess.PIPE
             self._process = subprocess.Popen(WORKER, stdin=pipe, stdout=pipe, stderr=self._log, env=environment)
         process, self._jobs = self._process, self._jobs + 1
+        if self._is_cancelled:  # while the process was starting
+            process.kill()
         assert process.stdin and process.stdout
         self._log.truncate(0)
         with suppress(BrokenPipeError):
             process.stdin.write(msgspec.json.encode(job) + b"\n")
             process.stdin.flush()
-        if not select.select([process.stdout], [], [], timeout)[0]:
+        answer = select.poll()  # `select.select` fails past 1024 descriptors, which some hundred workers reach
+        answer.register(process.stdout, select.POLLIN)
+        if not answer.poll(timeout * 1000):
             failure = f"the compiler did not finish within {timeout:g} s"
         elif (line := process.stdout.readline()).endswith(b"\n"):
             return msgspec.json.decode(line, type=Outcome)
@@ -50,13 +56,15 @@ class _Worker:
         self._log.seek(0)
         return Outcome(error=f"{failure}\n{self._log.read()[-2000:].decode(errors='replace')}".strip())
 
-    def kill(self) -> None:
+    def cancel(self) -> None:
+        """From another thread: ends this job and any later one."""
+        self._is_cancelled = True
         if process := self._process:
             process.kill()
 
     def stop(self) -> None:
-        self.kill()
         if self._process:
+            self._process.kill()
             with suppress(BrokenPipeError), self._process:
                 pass
         self._process, self._jobs = None, 0
@@ -68,8 +76,8 @@ class _Worker:
 
 def run_jobs(jobs: Sequence[Job], workers: int, timeout: float) -> Generator[tuple[Job, Outcome], None, None]:
     """Yields outcomes as they come."""
-    everyone = [_Worker() for _ in range(min(workers, len(jobs)))]
-    idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+    everyone = [Worker() for _ in range(min(workers, len(jobs)))]
+    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
     for worker in everyone:
         idle.put(worker)
 
@@ -87,7 +95,7 @@ def run_jobs(jobs: Sequence[Job], workers: int, timeout: float) -> Generator[tup
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
         for worker in everyone:
-            worker.kill()
+            worker.cancel()
         threads.shutdown()
         for worker in everyone:
             worker.close()

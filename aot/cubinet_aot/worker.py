@@ -23,9 +23,9 @@ def main() -> None:
     for line in sys.stdin.buffer:
         try:
             job = msgspec.json.decode(line, type=Job)
-            # A worker starts later than its build, and must not file new code under an old id.
+            # A worker starts later than its build, or on another machine, and must not file other code under this id.
             if artifact_id(job.variant, job.toolchain) != job.id:
-                raise BuildError("Cubinet's source changed during the build; build again")
+                raise BuildError("Cubinet's source changed during the build, or this worker has another version of it")
             outcome = Outcome(compile_job(job))
         except (BuildError, OSError) as error:
             outcome = Outcome(error=str(error))

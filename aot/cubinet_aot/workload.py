@@ -15,7 +15,7 @@ from cubinet.problems.view import View
 from cubinet.schema import SCALE_BLOCK
 from cubinet_aot.errors import ManifestError
 from cubinet_aot.manifest_file import MAX_VARIANTS, read_toml, tables, values_of
-from cubinet_aot.manifest_values import BadValue, Parser, extents, flag, number, word
+from cubinet_aot.manifest_values import BadValue, Parser, extents, flag, number, parser, word
 
 # Where a range of M is timed: at each size of tile, then at each half octave.
 _SAMPLES = (8, 16, 32, 64, 96, *(base << shift for shift in range(10) for base in (128, 192)))
@@ -76,18 +76,23 @@ def joined(spans: Iterable[range]) -> list[range]:
     return found
 
 
+_M = number(range(1, MAX_EXTENT + 1))
+_ENDS = {"from": _M.schema, "to": _M.schema}
+
+
+@parser(anyOf=[_M.schema, {"type": "object", "properties": _ENDS, "required": [*_ENDS], "additionalProperties": False}])
 def _m_values(value: Any) -> range:
-    extent = number(range(1, MAX_EXTENT + 1))
     if not isinstance(value, dict):
         if isinstance(value, str):
             raise BadValue(f"{value!r:.80} is neither a number nor a range, written {{ from = 1, to = 512 }}")
-        return range(extent(value), value + 1)
-    if set(value) != {"from", "to"} or extent(value["from"]) > extent(value["to"]):
+        return range(_M(value), value + 1)
+    if value.keys() != _ENDS.keys() or _M(value["from"]) > _M(value["to"]):
         raise BadValue("a range is written { from = 1, to = 512 }, smallest first")
     return range(value["from"], value["to"] + 1)
 
 
-_KEYS: dict[str, Parser] = {
+REQUIRED = ("shape", "m")
+KEYS: dict[str, Parser] = {
     "op": word("linear", "gated_linear", "scaled_gemm"),
     "dtype": word(*FLOATS, *FLOAT8, "int8"),
     "shape": extents((2,), "[4096, 1024] for N and K"),
@@ -104,8 +109,8 @@ def layers(manifests: Sequence[Path]) -> list[Layer]:
     found, calls = list[Layer](), 0
     for path in manifests:
         for where, name, table in tables(read_toml(path), "workload", path):
-            axes = {key: values_of(where, _KEYS, key, value) for key, value in table.items()}
-            if missing := [key for key in ("shape", "m") if key not in axes]:
+            axes = {key: values_of(where, KEYS, key, value) for key, value in table.items()}
+            if missing := [key for key in REQUIRED if key not in axes]:
                 raise ManifestError(f"{where}: the key {missing[0]} is missing")
             given = axes.pop("m")
             spans, samples = joined(given), sorted({m for span in given for m in (*_SAMPLES, span[-1]) if m in span})
