@@ -32,16 +32,18 @@ print((time.perf_counter() - start) * 1e6)
 """
 
 
-def host_times(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
-    """In bursts short enough that the launch queue never fills."""
+def call_times(calls: dict[str, Callable[[], object]], burst: int = 200, *, waits: bool = False) -> dict[str, float]:
+    """In bursts short enough that the launch queue never fills. With `waits`, until the GPU has finished."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(41):
         for name, call in calls.items():
             torch.cuda.synchronize()
             start = time.perf_counter()
-            for _ in range(200):
+            for _ in range(burst):
                 call()
-            times[name].append((time.perf_counter() - start) / 200 * 1e6)
+            if waits:
+                torch.cuda.synchronize()
+            times[name].append((time.perf_counter() - start) / burst * 1e6)
     return {name: round(statistics.median(each), 2) for name, each in times.items()}
 
 
@@ -62,7 +64,7 @@ def cached_calls(report: Report) -> dict[str, float]:
         torch.cuda.current_stream().cuda_stream,
     )
     a3, b3, out3 = x[None], b[None], out[None]
-    return host_times({
+    return call_times({
         "bare TVM-FFI": lambda: entry(a3, b3, out3, integers, stream, 0, 0, 0),
         "gemm(out=)": lambda: kernels.gemm(x, b, out=out),
         "plan(out=)": lambda: plan(x, b, out=out),
@@ -76,18 +78,25 @@ def cached_calls(report: Report) -> dict[str, float]:
     })  # fmt: skip
 
 
-def new_shapes(report: Report) -> float:
+def new_shapes(report: Report) -> dict[str, float]:
+    """Medians. Nearby values of M share one search of the cost model; a new N needs its own."""
     kernels, x, weight = (
         cubinet.load(*report.bundles),
         random((4096, 1024), "bfloat16"),
-        random((3072, 1024), "bfloat16"),
+        random((8192, 1024), "bfloat16"),
     )
-    times = []
-    for rows in [x[:m] for m in (*range(1, 300), *range(300, 4096, 13))]:
-        start = time.perf_counter()
-        kernels.linear(rows, weight)
-        times.append((time.perf_counter() - start) * 1e6)
-    return round(statistics.median(times), 1)
+    kinds = {
+        "M": [(x[:m], weight) for m in (*range(1, 300), *range(300, 4096, 13))],
+        "M and N": [(x[: 1 + 4000 * i**3 // 300**3], weight[: 1024 + 16 * i]) for i in range(300)],
+    }
+    times: dict[str, list[float]] = {}
+    for kind, calls in kinds.items():
+        for arguments in calls:
+            for name, linear in (("linear", kernels.linear), ("F.linear", functional.linear)):
+                start = time.perf_counter()
+                linear(*arguments)
+                times.setdefault(f"{name}, a new {kind}", []).append((time.perf_counter() - start) * 1e6)
+    return {name: round(statistics.median(each), 1) for name, each in times.items()}
 
 
 def first_result(*bundles: str) -> float:
@@ -98,7 +107,7 @@ def first_result(*bundles: str) -> float:
 
 if __name__ == "__main__":
     report = Report("host", __doc__)
-    report.summary = cached_calls(report) | {"linear, a new shape": new_shapes(report)}
+    report.summary = cached_calls(report) | new_shapes(report)
     compileall.compile_dir(Path(cubinet.__file__).parent, quiet=1)  # as an installed package is
     report.summary |= {"first result": first_result(report.bundles[0]), "first result, cuBLAS": first_result()}
     print(json.dumps(report.summary, indent=1))

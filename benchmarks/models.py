@@ -113,6 +113,7 @@ if __name__ == "__main__":
     report = Report("models", __doc__)
     for name in ("llama", "gpt2"):
         report.summary[f"{name}, µs for a captured step"] = steps(name, report.bundles[0], report.compiles)
+        report.write()
         for how in ["torch", "cubinet"] + ["compiled"] * report.compiles:
             code = "import sys; from benchmarks.models import first_token; print(first_token(*sys.argv[1:]))"
             cold = os.environ | {"TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1"}
@@ -120,5 +121,5 @@ if __name__ == "__main__":
                 [sys.executable, "-c", code, name, how, report.bundles[0]], env=cold, stdout=subprocess.PIPE, check=True
             )
             report.summary[f"{name}, ms to the first token, {how}"] = float(done.stdout.split()[-1])
+            report.write()
     print(json.dumps(report.summary, indent=1, ensure_ascii=False))
-    report.write()

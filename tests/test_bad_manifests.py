@@ -3,7 +3,7 @@
 import pytest
 
 import cubinet
-from cubinet_aot import manifest
+from cubinet_aot import manifest, manifest_file
 from cubinet_aot.families import FAMILIES
 from tests.support import command, entry, files_of, gemm_entry
 
@@ -67,7 +67,7 @@ def test_an_entry_without_a_name_is_counted(project):
         pytest.param("[[gemm]]".encode("utf-16"), "save it as UTF-8", id="utf-16"),
         pytest.param(b"a = " + b"[" * 5000, "not valid TOML", id="deep"),
         pytest.param(b"a = " + b"9" * 5000, "not valid TOML", id="digits"),
-        pytest.param(b"#" * (manifest.MAX_BYTES + 1), f"limit of {manifest.MAX_BYTES} bytes", id="large"),
+        pytest.param(b"#" * (manifest_file.MAX_BYTES + 1), f"limit of {manifest_file.MAX_BYTES} bytes", id="large"),
     ],
 )
 def test_a_bad_file_is_refused(project, data, cause):

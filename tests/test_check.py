@@ -1,6 +1,6 @@
 """`cubinet check`: every M of a workload is served, or the gaps are named."""
 
-import json
+import operator
 
 import pytest
 
@@ -34,10 +34,15 @@ def check(project):
     ],
 )
 def test_one_m_stands_for_all_of_its_kind(span, shape, keys):
-    kinds = [kind for run in coverage.alike(span) for kind in run]
+    kinds = coverage.alike(span)
     assert sorted(m for kind in kinds for m in kind) == list(span)
     for kind in kinds:
-        assert len({Case("", shape, m, **keys).problem().traits for m in kind}) == 1
+        hardest = Case("", shape, coverage.hardest(kind), **keys).problem().traits
+        for m in kind:
+            traits = Case("", shape, m, **keys).problem().traits
+            assert traits[3:] == hardest[3:]
+            for own, least in zip(traits[:3], hardest[:3], strict=True):
+                assert own[:-1] == least[:-1] and all(map(operator.ge, own.multiple, least.multiple))
 
 
 def test_a_served_workload_passes_however_long_its_range(check):
@@ -56,18 +61,7 @@ def test_a_gap_has_its_ranges_and_a_remedy_that_works(check):
 def test_one_row_can_be_served_where_more_are_not(check):
     built = gemm_entry(a_layout="row", alignment=16, b_layout="row")
     (gap,) = check(built, workload(shape=[512, 255], b_layout="row"), "--json").json["gaps"]
-    assert gap["m"] == [{"from": 2, "to": 8192, "step": 1}]
-
-
-def test_gaps_between_the_tuning_samples_are_found(check, project):
-    assert check(gemm_entry(), workload("{ from = 8, to = 64 }")).status == 0
-    index = json.loads((project.bundle / "index.json").read_text())
-    for (row,) in index["groups"].values():
-        row["operands"]["a"]["multiple"] = [4, 1]
-    (project.bundle / "index.json").write_text(json.dumps(index))
-    result = command("check", project.bundle, project.folder / "wanted.toml")
-    assert result.status == 1 and "M = 9..63 in steps of 2, 10..62 in steps of 4\n" in result.out
-    assert "multiple of 4" in result.out
+    assert gap["m"] == [{"from": 2, "to": 8192}]
 
 
 def test_each_device_is_checked(check):

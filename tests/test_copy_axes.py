@@ -33,7 +33,7 @@ def test_merging_widening_and_splitting_into_runs_keep_every_byte(seed):
         tensors = random_view(generator, larger, dtype), random_view(generator, kept, dtype).expand(shape)
         if 0 in larger:
             continue
-        out, source = views_of(tensors)
+        out, source = views_of(tensors, ("out", "src"))
         plain = zip(larger, shape, source.strides, out.strides, strict=True)
         expected = moves([Axis(extent, own, 2 * read, 2 * written) for extent, own, read, written in plain], 2)
         problem = CopyProblem([out, source], (None, 0))
@@ -59,5 +59,5 @@ def test_merging_widening_and_splitting_into_runs_keep_every_byte(seed):
     ],
 )
 def test_axes_merge_as_far_as_they_can(source, extents):
-    axes = merged_axes(*views_of([source]), View.dense(source.shape, "bfloat16"))
+    axes = merged_axes(*views_of([source], ["src"]), View.dense(source.shape, "bfloat16"))
     assert [axis.extent for axis in axes] == extents

@@ -1,7 +1,9 @@
 """Opening bundles, whole and otherwise."""
 
 import json
+from contextlib import suppress
 
+import msgspec
 import pytest
 
 import cubinet
@@ -102,6 +104,20 @@ def test_a_file_is_checked_before_it_is_handed_out(project, damage):
     DAMAGE[damage](catalog.checked_file(artifact, "kernel.so"))
     with pytest.raises(BundleError, match=f"{artifact.id}/kernel.so"):
         catalog.checked_file(artifact, "kernel.so")
+
+
+def test_no_flipped_bit_in_a_row_reaches_its_code(project):
+    project.write(gemm_entry(epilogue="bias")).build()
+    whole, (original,) = (project.bundle / "index.json").read_bytes(), Catalog([Bundle(project.bundle)]).artifacts()
+    for position in range(len(whole)):
+        (project.bundle / "index.json").write_bytes(
+            whole[:position] + bytes([whole[position] ^ 1]) + whole[position + 1 :]
+        )
+        with suppress(BundleError):
+            catalog = Catalog([Bundle(project.bundle)])
+            for artifact in catalog.artifacts():
+                catalog.library(artifact)
+                assert msgspec.structs.replace(artifact, name=original.name) == original
 
 
 def test_bundles_merge_without_duplicates(make):

@@ -6,6 +6,7 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
+from cubinet.bundle import listed
 from cubinet.schema import META_FILE, Artifact
 from cubinet_aot import pool, store
 from cubinet_aot.errors import BuildError
@@ -54,7 +55,7 @@ def build(
     def add(job: Job, files: dict[str, bytes]) -> None:
         if not shard:
             store.write_artifact(output, job.id, files)
-            artifacts.append(store.listed(files[META_FILE], planned.names[job.id]))
+            artifacts.append(listed(files[META_FILE], planned.names[job.id]))
 
     with store.locked(cache, exclusive=False), nullcontext() if shard else store.locked(output, exclusive=False):
         missing, failures = [], []

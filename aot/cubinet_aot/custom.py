@@ -24,7 +24,7 @@ _TENSOR_DTYPE = word(*(name for name in ITEMSIZE if name not in ("bool", "float8
 _SCALAR_DTYPE = word("float32", "int32", "int64")
 _Count = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 _Name = Annotated[str, msgspec.Meta(pattern=r"\A[^\W\d]\w*\Z")]
-_Constant = bool | int | float | str
+_Constant = bool | int | Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)] | str
 
 
 class _Operand(msgspec.Struct, forbid_unknown_fields=True):

@@ -1,5 +1,6 @@
 """Finds and traces the epilogue that a manifest names."""
 
+import os
 import runpy
 import sys
 import sysconfig
@@ -39,7 +40,7 @@ class EpilogueFiles:
                 raise BadValue(not_among(name, ("none", *BUILT_IN, "FILE.py:function")))
             return BUILT_IN[name.lower()].trace() if name.lower() in BUILT_IN else None
         path = folder / file
-        if not path.is_file():
+        if not os.path.isfile(path):  # noqa: PTH113  (`Path.is_file` raises on a name that is too long)
             raise BadValue(f"there is no file {path}")
         namespace = self._run(path)
         if not isinstance(found := namespace.get(name), Epilogue):

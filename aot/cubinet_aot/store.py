@@ -73,12 +73,6 @@ def cached_artifact(cache: Path, id: str) -> dict[str, bytes] | None:
     return files | {META_FILE: meta}
 
 
-def listed(meta: bytes, name: str) -> Artifact:
-    """An artifact as a bundle lists it: under its manifest's name, and with a digest of `meta.json` too."""
-    artifact = msgspec.json.decode(meta, type=Artifact)
-    return msgspec.structs.replace(artifact, name=name, digests=artifact.digests | {META_FILE: sha256(meta)})
-
-
 def write_index(bundle: Path, artifacts: Sequence[Artifact], tuning: Mapping[str, Any]) -> None:
     """Publishes the bundle, so every artifact must be in place."""
     groups: dict[str, list[Row]] = {}

@@ -3,7 +3,6 @@
 from cubinet.bundle import Catalog
 from cubinet.errors import BundleError
 from cubinet.schema import CUBIN_FILE, LIBRARY_FILE, META_FILE, Artifact
-from cubinet_aot import store
 from cubinet_aot.cubin import inspect_cubin
 
 
@@ -14,8 +13,6 @@ def faults(catalog: Catalog, artifact: Artifact) -> list[str]:
             paths[name] = catalog.checked_file(artifact, name)
         except BundleError as error:
             found.append(str(error))
-    if META_FILE in paths and store.listed(paths[META_FILE].read_bytes(), artifact.name) != artifact:
-        found.append(f"the index's row for {artifact.id} differs from {paths[META_FILE]}")
     if CUBIN_FILE in paths:
         capability = inspect_cubin(paths[CUBIN_FILE].read_bytes()).capability
         if capability != int(artifact.arch.strip("sm_af")):

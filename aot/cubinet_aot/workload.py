@@ -66,10 +66,10 @@ class Layer(NamedTuple):
 
 
 def joined(spans: Iterable[range]) -> list[range]:
-    """The same values of M in as few ranges as can be, in order. Ranges with a step are left as they are."""
+    """The same values of M in as few ranges as can be, in order."""
     found: list[range] = []
     for span in sorted(spans, key=lambda each: each.start):
-        if found and span.step == found[-1].step == 1 and span.start <= found[-1].stop:
+        if found and span.start <= found[-1].stop:
             found[-1] = range(found[-1].start, max(found[-1].stop, span.stop))
         else:
             found.append(span)

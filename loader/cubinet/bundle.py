@@ -10,6 +10,8 @@ from cubinet.errors import BundleError, NoKernelError
 from cubinet.schema import (
     FORMAT_VERSION,
     INDEX_FILE,
+    LIBRARY_FILE,
+    META_FILE,
     Artifact,
     Graph,
     Index,
@@ -25,6 +27,21 @@ _OPERANDS = {"gemm": {"a", "b", "out"}, "copy": {"src", "out"}}
 
 class _Version(msgspec.Struct):
     format: int
+
+
+def listed(meta: bytes, name: str) -> Artifact:
+    """An artifact as a bundle lists it: under its manifest's name, and with a digest of `meta.json` too."""
+    artifact = msgspec.json.decode(meta, type=Artifact)
+    return msgspec.structs.replace(artifact, name=name, digests=artifact.digests | {META_FILE: sha256(meta)})
+
+
+def _is_sound(row: Row) -> bool:
+    """Whether selection can work with it. That it is also true is checked before its code is loaded."""
+    operands = {each.name for each in row.signature.tensors} if row.signature else _OPERANDS.get(row.op)
+    design = row.design
+    if row.op == "gemm" and (len(design.tile) != 3 or design.stages < 2 or design.warps < 1):
+        return False
+    return row.operands.keys() == operands and min(row.resources.shared_memory, *design.cluster) >= 0
 
 
 class Bundle:
@@ -53,9 +70,8 @@ class Bundle:
         for row in self.decode(self.index.groups.get(name, b"[]"), list[Row]):
             if row.epilogue is not None and row.epilogue not in self.index.epilogues:
                 raise BundleError(f"{self.path / INDEX_FILE} is damaged: it lacks the epilogue {row.epilogue!r}")
-            expected = {each.name for each in row.signature.tensors} if row.signature else _OPERANDS.get(row.op)
-            if row.operands.keys() != expected or row.group != name:
-                raise BundleError(f"{self.path / INDEX_FILE} is damaged: {row.id} lacks the operands of {name!r}")
+            if not _is_sound(row) or row.group != name:
+                raise BundleError(f"{self.path / INDEX_FILE} is damaged: {row.id} is no record of {name!r}")
             fields = msgspec.structs.asdict(row)
             fields["epilogue"] = self.index.epilogues.get(row.epilogue)
             artifacts.append(Artifact(**fields))
@@ -64,9 +80,11 @@ class Bundle:
     def checked_file(self, artifact: Artifact, name: str) -> Path:
         """The path of one of an artifact's files, once its digest has matched the index."""
         path = self.path / artifact.id / name
-        found, expected = sha256(self._read(path)), artifact.digests.get(name)
+        found, expected = sha256(data := self._read(path)), artifact.digests.get(name)
         if found != expected:
             raise BundleError(f"{path} is damaged: its SHA-256 is {found}, and the index says {expected}")
+        if name == META_FILE and listed(data, artifact.name) != artifact:
+            raise BundleError(f"{self.path / INDEX_FILE} is damaged: its row for {artifact.id} differs from {path}")
         return path
 
     @staticmethod
@@ -85,6 +103,7 @@ class Catalog:
         self.epilogues: dict[str, Graph] = {}
         self._groups: dict[str, list[Artifact]] = {}
         self._homes: dict[str, Bundle] = {}
+        self._libraries: dict[str, Path] = {}
         self._tuning: dict[str, dict[str, list[Tuned]]] = {}
         for bundle in bundles:
             for name, graph in bundle.index.epilogues.items():
@@ -129,3 +148,11 @@ class Catalog:
 
     def checked_file(self, artifact: Artifact, name: str) -> Path:
         return self._homes[artifact.id].checked_file(artifact, name)
+
+    def library(self, artifact: Artifact) -> Path:
+        """The code to load. The row is checked too, because a flipped bit in it could admit a call that breaks it."""
+        if artifact.id not in self._libraries:
+            path = self.checked_file(artifact, LIBRARY_FILE)
+            self.checked_file(artifact, META_FILE)
+            self._libraries[artifact.id] = path
+        return self._libraries[artifact.id]

@@ -31,14 +31,13 @@ _capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCapsu
 _CAPSULE_NAME = ctypes.create_string_buffer(b"dltensor")
 
 # Never emptied: a CUDA graph may hold a kernel long after its bundle was dropped.
-_entries: dict[str | None, tuple[Any, Any]] = {}
+_entries: dict[str, tuple[Any, Any]] = {}
 
 
 def entry(artifact: Artifact, catalog: Catalog) -> Any:
     """The artifact's function. Its file is checked before it is loaded."""
-    digest = artifact.digests.get(LIBRARY_FILE)
+    path, digest = catalog.library(artifact), artifact.digests[LIBRARY_FILE]
     if digest not in _entries:
-        path = catalog.checked_file(artifact, LIBRARY_FILE)
         try:
             module = tvm_ffi.load_module(str(path))
         except RuntimeError as error:
