@@ -129,11 +129,12 @@ class Operations:
 
     def run(self, name: str, *args: Any) -> None:
         """A user's own kernel, with the operands that its `[[custom]]` entry declares, in that order."""
+        if not (scalars := [arg for arg in args if isinstance(arg, (int, float))]):
+            return self._without_result(self.launch("run", args, (name, ("tensor",) * len(args))))
         kinds = tuple(
             ["int" if isinstance(arg, int) else "float" if isinstance(arg, float) else "tensor" for arg in args]
         )
         tensors = [arg for arg, kind in zip(args, kinds, strict=True) if kind == "tensor"]
-        scalars = [arg for arg, kind in zip(args, kinds, strict=True) if kind != "tensor"]
         return self._without_result(self.launch("run", tensors, (name, kinds), scalars))
 
     def _without_result(self, launched: Any) -> Any:

@@ -1,15 +1,28 @@
-"""Runs artifacts under compute-sanitizer: python -m tests.gpu.sanitize memcheck|racecheck [PROCESSES]
+"""Runs artifacts under compute-sanitizer: python -m tests.gpu.sanitize memcheck|racecheck [GLOB...]
 
-memcheck takes every artifact. racecheck is far slower, and takes one of each kind of design.
+By default memcheck takes every artifact. racecheck is far slower, and takes one of each kind of design.
 """
 
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatchcase
+from functools import partial
 
 import cubinet
-from cubinet_aot.qualify import qualify
 from tests.gpu.support import DEFAULT, EXTRA
+
+# The sanitizer keeps about 250 MB of GPU memory for each artifact, until its process ends.
+PROCESSES, MOST_IN_A_PROCESS = 10, 22
+RUN = """
+import sys, cubinet
+from cubinet_aot.qualify import qualify
+kernels = cubinet.load(*sys.argv[1:3])
+for artifact in kernels.find(where=lambda each: each.id in sys.argv):
+    assert qualify(kernels, artifact) == []
+    print("ran", artifact.name, flush=True)
+"""
 
 
 def kind(artifact):
@@ -18,27 +31,24 @@ def kind(artifact):
     return artifact.family, design.schedule, design.swap, design.store, *modes
 
 
-def run_share(tool, number, total):
-    kernels = cubinet.load(DEFAULT, EXTRA)
-    artifacts = kernels.find(arch=kernels.device(), where=lambda each: not each.signature)
-    if tool == "racecheck":
-        largest_first = sorted(artifacts, key=lambda each: -each.resources.shared_memory)
-        artifacts = [*reversed({kind(each): each for each in largest_first}.values())]
-    for artifact in artifacts[number::total]:
-        assert qualify(kernels, artifact) == []
-        print("ran", artifact.name, flush=True)
-
-
-def main(tool, total="8"):
+def is_clean(tool, artifacts):
     ours = ["--kernel-name", "kns=cubinet_", "--kernel-name", "kns=kernel_cutlass"]
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *ours, sys.executable, "-c"]
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *ours, sys.executable, "-c", RUN]
     # Torch's allocator would put many tensors in one allocation, and so hide a stray access.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    code = "from tests.gpu.sanitize import run_share; run_share({!r}, {}, {})"
-    shares = [
-        subprocess.Popen([*command, code.format(tool, i, int(total))], env=environment) for i in range(int(total))
-    ]
-    return any([share.wait() for share in shares])  # noqa: C419  (each is waited for)
+    return subprocess.run([*command, DEFAULT, EXTRA, *(each.id for each in artifacts)], env=environment).returncode == 0
+
+
+def main(tool, *globs):
+    found = cubinet.load(DEFAULT, EXTRA).find(arch="sm_90", where=lambda each: not each.signature)
+    found = [each for each in found if any(fnmatchcase(each.name, glob) for glob in globs or "*")]
+    if tool == "racecheck":
+        found = [*{kind(each): each for each in sorted(found, key=lambda each: -each.resources.shared_memory)}.values()]
+    shares = min(len(found), max(PROCESSES, -(-len(found) // MOST_IN_A_PROCESS)))
+    with ThreadPoolExecutor(PROCESSES) as threads:
+        results = [*threads.map(partial(is_clean, tool), [found[i::shares] for i in range(shares)])]
+    print(f"{len(found)} artifacts; {sum(results)} of {shares} processes were clean")
+    return not (results and all(results))
 
 
 if __name__ == "__main__":

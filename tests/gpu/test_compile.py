@@ -80,7 +80,7 @@ def test_the_inductor_pass_takes_linear_layers_with_their_activations(default):
     assert_close(left, args[4] @ args[4].T)
 
 
-@pytest.mark.parametrize("shape", [(128, 4), (128, 128)])
+@pytest.mark.parametrize("shape", [(128, 4), (128, 128), (301, 517)])
 def test_a_users_kernel_runs_and_stands_in_for_add(kernels, shape):
     x, y = normal(*shape, dtype=torch.float32), normal(*shape, dtype=torch.float32)
     plans = kernels.plans("run", "add", x, y, torch.empty_like(x))

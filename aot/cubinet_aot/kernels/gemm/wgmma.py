@@ -127,6 +127,8 @@ class MainLoop:
                 self._issue(sums, one_slab, right[None, None, None, stage], steps, False)
                 warpgroup.wait_group(0)
                 if (block, slab) == (blocks - 1, self.slabs - 1):
+                    if self.scales:
+                        cute.arch.sync_warp()  # one lane releases the stage, and every lane read its scales
                     reader.ring.release(position, reader.peer, reader.releases)
                 for i in range(count):
                     total = totals[slab * count + i]
