@@ -1,5 +1,7 @@
 """An invalid call is an `ArgumentError` that names the operand, whatever the bundle holds."""
 
+import pickle
+
 import pytest
 import torch
 
@@ -61,6 +63,10 @@ def test_the_calls_that_the_cases_start_from_are_valid(kernels, op):
         ("gemm", {"operands": {"bias": BIAS}}, "has no operand 'bias'"),
         ("gemm", {"epilogue": "bias", "operands": {"residual": OUT}}, "has no operand 'residual'"),
         ("gemm", {"alpha": 1}, "alpha"),
+        ("gemm", {"operands": [BIAS]}, "operands must map names to values"),
+        ("linear", {"x": A8, "weight": B8.T, "bias": BIAS.to(A8.dtype)}, "bias is float8_e4m3fn, and must be bfloat16"),
+        ("linear", {"x": torch.nested.nested_tensor([torch.ones(2, 16)], layout=torch.jagged)}, "x must .* nested"),
+        ("copy", {"src": torch.empty(0).set_(torch.UntypedStorage(65)[1:])}, "src's address is not a multiple"),
         ("linear", {"weight": B}, r"weight \(N, K\), not \(8, 16\) and \(16, 32\)"),
         ("linear", {"x": meta()}, "x must be"),
         ("linear", {"weight": W.float()}, "x is bfloat16 and weight is float32"),
@@ -140,6 +146,11 @@ def test_running_needs_cuda_tensors(kernels, op, device):
     tensors = {name: torch.empty_like(tensor, device=device) for name, tensor in VALID[op].items()}
     with pytest.raises(ArgumentError, match=f"{next(iter(tensors))} is on {device}, and must be on a CUDA device"):
         getattr(kernels, op)(**tensors)
+
+
+def test_kernels_say_why_they_cannot_be_pickled(kernels):
+    with pytest.raises(TypeError, match="cannot be pickled: save"):
+        pickle.dumps(kernels)
 
 
 def test_an_unknown_operation_or_device(kernels):

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
+from cubinet.epilogue.built_in import BUILT_IN
 from cubinet.epilogue.operations import OPERATIONS
 from cubinet_aot import manifest, workload
-from cubinet_aot.builtin_epilogues import BUILT_IN
 from cubinet_aot.manifest_values import KEYS
 from tests.support import PAGES, ROOT, code_blocks, write
 

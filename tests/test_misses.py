@@ -8,7 +8,7 @@ import torch
 
 import cubinet
 from cubinet import NoKernelError
-from cubinet_aot.builtin_epilogues import BUILT_IN
+from cubinet.epilogue.built_in import BUILT_IN
 from tests.support import DATA, entry, gemm_entry, meta, random_view, strided, synthetic_bundle, write
 
 X, BIAS, ODD = meta(256, 256), meta(256), strided((256, 256), (259, 1), 1)
@@ -51,6 +51,7 @@ ANYWHERE = {
     "gate to padded rows": call("gated_linear", X, meta(200, 256), out=meta(256, 128)[:, :100]),
     "gate to columns": call("gated_linear", X, meta(200, 256), out=meta(100, 256).T),
     "transposed gate": call("gated_linear", X, X.T),
+    "alpha and beta": call("gemm", X, X, epilogue="alpha_beta", operands={"alpha": 1.0, "beta": 0.5, "C": X}),
     "scaled int8": call("scaled_gemm", INT8, INT8.T, ONE, ONE, BIAS),
     "users epilogue": call(
         "gemm", X, X, epilogue="scaled_relu", operands={"C": F16, "bias": BIAS.float(), "alpha": 2.0}
@@ -165,6 +166,7 @@ def test_the_nearest_artifact_and_its_constraint_are_named(tmp_path, args, kwarg
 
 
 def test_an_unknown_epilogue_lists_the_known_ones(useless):
+    assert useless.find("gemm", X, X, epilogue="other", arch="sm_90") == []
     with pytest.raises(
         NoKernelError, match=r"no bundle has the epilogue 'other'; they have scaled_relu.*FILE.py:other"
     ):

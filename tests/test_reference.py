@@ -7,9 +7,9 @@ import torch
 from torch.testing import assert_close
 
 from cubinet import epilogue as e
+from cubinet.epilogue.built_in import BUILT_IN
 from cubinet.epilogue.operations import OPERATIONS
 from cubinet.in_torch import evaluate
-from cubinet_aot.builtin_epilogues import BUILT_IN
 
 SPECIAL = torch.tensor([-math.inf, -3.0, -0.5, 0.0, 0.5, 2.0, math.inf, math.nan], dtype=torch.float64)
 X, Y = torch.meshgrid(SPECIAL, SPECIAL, indexing="ij")

@@ -10,7 +10,7 @@ from cubinet.in_torch import compute
 from cubinet.launcher import LAUNCHERS, Launcher
 from cubinet.operations import Call
 from tests.calls import CALLS
-from tests.support import ROOT, synthetic_bundle
+from tests.support import ROOT, gemm_entry, synthetic_bundle, write
 
 
 class OnTheCpu(Launcher):
@@ -20,7 +20,7 @@ class OnTheCpu(Launcher):
             return torch.add(*tensors[:2], out=tensors[2])
         shape, _, dtype, _ = problem.views[0]
         out = torch.empty(shape, dtype=getattr(torch, dtype)) if tensors[0] is None else tensors[0]
-        compute(op, problem, [out, *tensors[1:]], scalars, self.catalog.epilogues)
+        compute(op, problem, [out, *tensors[1:]], scalars)
         return out
 
 
@@ -52,3 +52,20 @@ def test_what_autograd_would_record_is_refused_while_tracing(kernels, eager):
     x = torch.ones(4, 8, requires_grad=True)
     with pytest.raises(Exception, match="requires grad"):
         torch.compile(lambda: kernels.linear(x, x), fullgraph=True, backend="eager")()
+
+
+def test_an_operand_may_share_a_name_with_the_gemms_own_tensors(tmp_path):
+    source = """
+from cubinet.epilogue import *
+
+@epilogue(a=Scalar(), b=Row(), x=Full())
+def mine(accum, a, b, x):
+    return a * accum + b - x
+"""
+    write(tmp_path / "e.py", source)
+    bundle = synthetic_bundle(tmp_path, write(tmp_path / "m.toml", gemm_entry(epilogue="e.py:mine")))
+    (left, right, x), b = torch.randn(3, 8, 8), torch.randn(8)
+    found = OnTheCpu(cubinet.load(bundle)._selector).gemm(
+        left, right, epilogue="mine", operands={"a": 2, "b": b, "x": x}
+    )
+    torch.testing.assert_close(found, 2 * (left @ right) + b - x)

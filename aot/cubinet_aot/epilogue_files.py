@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 
 from cubinet import schema
+from cubinet.epilogue.built_in import BUILT_IN
 from cubinet.epilogue.tracing import Epilogue, EpilogueError
 from cubinet.schema import Graph
-from cubinet_aot.builtin_epilogues import BUILT_IN
 from cubinet_aot.manifest_values import BadValue, not_among
 
 _NOT_THE_USERS = (

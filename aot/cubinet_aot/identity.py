@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 
 from cubinet import schema
+from cubinet.epilogue.built_in import is_users
 from cubinet.schema import Toolchain, Variant, sha256
-from cubinet_aot.builtin_epilogues import is_users
 from cubinet_aot.families import FAMILIES
 
 _ROOTS = {"cubinet": Path(schema.__file__).parent, "cubinet_aot": Path(__file__).parent}

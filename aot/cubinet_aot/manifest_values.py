@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from cubinet.dtypes import FLOAT8, FLOATS, INT8, ITEMSIZE
-from cubinet_aot.builtin_epilogues import BUILT_IN
+from cubinet.epilogue.built_in import BUILT_IN
 from cubinet_aot.families import FAMILIES
 
 ARCHS = ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100f", "sm_120f")

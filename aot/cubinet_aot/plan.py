@@ -5,9 +5,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
+from cubinet.epilogue.built_in import is_users
 from cubinet.schema import Tuned
 from cubinet_aot import identity, manifest, toolchain, tuning_files, workload
-from cubinet_aot.builtin_epilogues import is_users
 from cubinet_aot.errors import ManifestError
 from cubinet_aot.families import FAMILIES
 from cubinet_aot.job import Job

@@ -11,10 +11,10 @@ import torch
 
 from cubinet import Artifact, Kernels
 from cubinet.dtypes import FLOAT8, FLOATS, INT8, ITEMSIZE
+from cubinet.epilogue.built_in import is_users
 from cubinet.in_torch import evaluate, scaled
 from cubinet.schema import SCALE_BLOCK, Operand, port_dtype
 from cubinet_aot.build import Progress
-from cubinet_aot.builtin_epilogues import is_users
 from cubinet_aot.reference import mismatch
 from cubinet_aot.samples import random
 

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from cubinet.epilogue.operations import OPERATIONS
+from cubinet.problems import gemm_calls
 from cubinet.problems.copy import CopyProblem
 from cubinet.problems.gemm import LINEAR_EPILOGUES, GemmProblem
 from cubinet.schema import SCALE_BLOCK, Graph
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     **dict.fromkeys((None, "none"), lambda x: x),
-    **{name: partial(OPERATIONS[name].reference, torch) for name in ("relu", "gelu", "gelu_tanh", "silu")},
+    **{name: partial(OPERATIONS[name].reference, torch) for name in gemm_calls.ACTIVATIONS},
 }
 
 
@@ -61,35 +62,37 @@ def reduced(value: Tensor, how: str, axes: tuple[int, ...]) -> Tensor:
     return getattr(value, how if how == "sum" else f"a{how}")(axes, keepdim=True)
 
 
-def _product(op: str, problem: GemmProblem, named: Mapping[str, Any]) -> Tensor:
-    a, b = (named["x"], named["weight"].T) if "x" in named else (named["a"], named["b"])
+def _product(op: str, problem: GemmProblem, out: Tensor, a: Tensor, b: Tensor, named: Mapping[str, Any]) -> Tensor:
     scales = (named.get("scale_a"), named.get("scale_b")) if op != "gemm" else (None, None)
     if not a.is_floating_point():
         dtype = torch.float64  # holds integer sums exactly
     else:
-        is_bare = problem.traits.mode.epilogues[0] == "none" and a.dtype == named["out"].dtype
+        is_bare = problem.traits.mode.epilogues[0] == "none" and a.dtype == out.dtype
         dtype = a.dtype if is_bare else torch.float32
     a, b = scaled(a, scales[0], dtype), scaled(b, scales[1], dtype)
     if op != "grouped_gemm":
         return a @ b
-    product, start = a.new_zeros(named["out"].shape), 0
+    product, start = a.new_zeros(out.shape), 0
     for group, end in enumerate(named["offsets"].tolist()):
         rows = slice(start, start := max(start, end))
         product[rows] = a[rows] @ b[group]
     return product
 
 
-def _gemm(op: str, problem: GemmProblem, named: dict[str, Any], graph: Graph | None) -> None:
-    product, out, epilogue = _product(op, problem, named), named["out"], problem.traits.mode.epilogues[0]
+def _gemm(op: str, problem: GemmProblem, tensors: Sequence[Any], scalars: Sequence[Any]) -> None:
+    # The first three go by position: an epilogue's operand may have any name, theirs too.
+    (out, a, b, *others), graph = tensors, problem.graph
+    named = {name: tensor for name, tensor in zip(problem.names[3:], others, strict=False) if tensor is not None}
+    named |= zip((port.name for port in graph.scalars) if graph else (), scalars, strict=True)
+    product = _product(op, problem, out, a, b.T if op.endswith("linear") else b, named)
     activation = ACTIVATIONS.get(problem.picked.get("activation"), ACTIVATIONS[None])
     if op == "gated_linear":
         gate, up = product.chunk(2, -1)
         product = activation(gate) * up
-    elif op != "gemm" or epilogue in LINEAR_EPILOGUES:
+    elif graph is None or graph.name in LINEAR_EPILOGUES:
         product = activation(product + named["bias"] if "bias" in named else product)
         product = product + named["residual"] if "residual" in named else product
     else:
-        assert graph
         outputs = {
             name: value.clone() for name, value in evaluate(graph, product, named | dict(problem.picked)).items()
         }
@@ -115,14 +118,9 @@ def _copy(problem: CopyProblem, out: Tensor, src: Tensor) -> None:
     bits[tuple(map(slice, src.shape))].copy_(src.to(out.dtype).view(bits.dtype))
 
 
-def compute(
-    op: str, problem: Any, tensors: Sequence[Any], scalars: Sequence[Any], epilogues: Mapping[str, Graph]
-) -> None:
+def compute(op: str, problem: Any, tensors: Sequence[Any], scalars: Sequence[Any]) -> None:
     """Write the call's outputs. Its arguments have been checked, and `out` is among them."""
     with torch.autocast("cuda", enabled=False):
         if isinstance(problem, CopyProblem):
             return _copy(problem, *tensors)
-        graph = epilogues.get(problem.traits.mode.epilogues[0]) if op == "gemm" else None
-        named = {name: tensor for name, tensor in zip(problem.names, tensors, strict=False) if tensor is not None}
-        named |= zip((port.name for port in graph.scalars) if graph else (), scalars, strict=True)
-        _gemm(op, problem, named, graph)
+        _gemm(op, problem, tensors, scalars)

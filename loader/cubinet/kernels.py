@@ -15,7 +15,7 @@ from cubinet.bundle import Bundle, Catalog
 from cubinet.device import Device
 from cubinet.dtypes import dtype_name
 from cubinet.errors import ArgumentError, BundleError, NoKernelError
-from cubinet.launcher import Launch, Launcher, late
+from cubinet.launcher import LAUNCHERS, Launch, Launcher, late
 from cubinet.operations import DESCRIBERS, Call, Recorder
 from cubinet.problems.base import Choice, Problem
 from cubinet.schema import Artifact
@@ -43,28 +43,25 @@ class Plan(Launcher):
         return self._run(*args, **kwargs)
 
     def _bind(self, call: Call, problem: Problem, gpu: int | None) -> tuple[Iterator[Launch], list[int]]:
-        found, choice = _geometry(call, problem), self._choice
-        for name in {**self._planned, **found}:
-            if self._planned.get(name) != found.get(name):
-                raise ArgumentError(
-                    f"the plan was made for {name} {self._planned.get(name)}, and got {found.get(name)}"
-                )
+        for (name, planned), (_, found) in zip(self._planned, _geometry(call, problem), strict=False):
+            if planned != found:
+                raise ArgumentError(f"the plan was made for {name} {planned}, and got {found}")
+        choice, device = self._choice, self._owner._observe(call, problem, gpu)
         if choice is not None:
             name, alternative = choice.artifact.name, self._is_alternative and problem.alternative()
             choice = choice._replace(problem=alternative[0] if alternative else problem)
-            if refusal := late("gpu").describe_gpu(gpu).refusal(choice.artifact):
+            if refusal := device.refusal(choice.artifact):
                 raise NoKernelError(f"the plan's artifact {name} cannot run: {refusal}")
             if refusals := choice.problem.refusals(choice.artifact):
-                raise ArgumentError(f"the plan's artifact {name} cannot take these tensors: {refusals[0]}")
+                raise ArgumentError(f"the plan was made for tensors of another alignment; for {name}, {refusals[0]}")
         return self._owner._launches_of(call, problem, choice, gpu)
 
 
-def _geometry(call: Call, problem: Problem) -> dict[str, Any]:
+def _geometry(call: Call, problem: Problem) -> list[tuple[str, Any]]:
     """What must stay the same between making a plan and running it."""
-    views = {name: view for name, view in zip(problem.names, problem.views, strict=False) if view}
-    return {"options": tuple(dtype_name(each) if hasattr(each, "itemsize") else each for each in call.options)} | {
-        name: str(view) for name, view in views.items()
-    }
+    options = tuple(dtype_name(each) if hasattr(each, "itemsize") else each for each in call.options)
+    views = [(name, view and str(view)) for name, view in zip(problem.names, problem.views, strict=False)]
+    return [("the operation", call.op), ("options", options), *views]
 
 
 class Kernels(Launcher):
@@ -76,10 +73,15 @@ class Kernels(Launcher):
         self._logs: tuple[Log, ...] = ()
         self._warned: set[Any] = set()
 
-    def _bind(self, call: Call, problem: Problem, gpu: int | None) -> tuple[Iterator[Launch], list[int]]:
+    def _observe(self, call: Call, problem: Problem, gpu: int | None) -> Device:
+        """Tell each recording of a call, and return the device that it is on."""
         device = late("gpu").describe_gpu(gpu)
         for log in self._logs:
             log.add(Seen(call.op, call.options, problem, device))
+        return device
+
+    def _bind(self, call: Call, problem: Problem, gpu: int | None) -> tuple[Iterator[Launch], list[int]]:
+        device = self._observe(call, problem, gpu)
         try:
             return self._launches_of(call, problem, self._choose(problem, device), gpu)
         except NoKernelError as miss:
@@ -114,9 +116,12 @@ class Kernels(Launcher):
         """Collect the problems of the calls made within, from any thread. `log.write(path)` saves a manifest."""
         log = Log(self.catalog.epilogues)
         with self._lock:
-            # Only a call that is not yet cached is seen.
             self._logs = (*self._logs, log)
-            self._launches.clear()
+        # Only a call that is not yet cached is seen, here or in a plan.
+        for reference in LAUNCHERS.valuerefs():
+            if (launcher := reference()) and launcher.catalog is self.catalog:
+                with launcher._lock:
+                    launcher._launches.clear()
         try:
             yield log
         finally:
@@ -133,7 +138,10 @@ class Kernels(Launcher):
     ) -> list[Artifact]:
         """The artifacts that can serve a call, best first. Without arguments, all for `op`, or all there are."""
         if args or kwargs:
-            _, problem, device = self._inspect(op, args, kwargs, arch)
+            try:
+                _, problem, device = self._inspect(op, args, kwargs, arch)
+            except NoKernelError:  # no bundle knows the epilogue or the kernel
+                return []
             found = [] if problem.is_empty else [choice.artifact for choice in self._selector.ranking(problem, device)]
         else:
             kind = op and _KINDS[_operation(op).__name__]
@@ -165,11 +173,8 @@ class Kernels(Launcher):
                 return Plan(self, call, problem, choice)
         for each in self.catalog.artifacts():
             if wanted in (each.id, each.name):
-                reason = (
-                    f"it is for {each.op}"
-                    if each.op != problem.op
-                    else device.refusal(each) or problem.refusals(each)[0]
-                )
+                reasons = problem.refusals(each) if each.op == problem.op else [f"it is for {each.op}"]
+                reason = device.refusal(each) or next(iter(reasons), "batch_invariant leaves out its family")
                 raise NoKernelError(f"{each.name} cannot serve this {problem}: {reason}")
         raise ArgumentError(f"no bundle has an artifact {wanted!r}")
 

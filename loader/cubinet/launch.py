@@ -6,12 +6,14 @@ from operator import itemgetter
 from typing import Any
 
 import torch
+from torch._C import _increment_version
 from torch._C._dynamo.guards import TensorGuards, _empty_strided_cuda  # type: ignore[attr-defined]
 
 from cubinet import ffi
 from cubinet.bundle import Catalog
 from cubinet.errors import ArgumentError
 from cubinet.gpu import this_thread
+from cubinet.launcher import Launch
 from cubinet.operations import Call
 from cubinet.problems.base import GRAD_REFUSAL, Choice, Problem, Repack
 from cubinet.problems.overlap import overlaps
@@ -20,7 +22,6 @@ from cubinet.problems.view import View
 # An empty tensor, or one whose storage was freed, has only its offset for an address.
 _LOWEST_ADDRESS = 2**32
 Copy = Callable[[torch.Tensor, torch.Tensor], None]
-Launch = Callable[[Sequence[Any], Sequence[Any]], torch.Tensor | None]
 
 
 def _matcher(*tensors: torch.Tensor) -> Callable[..., bool]:
@@ -102,6 +103,8 @@ class Binding:
                 return None
             if out is None:
                 out = allocate()
+            else:
+                _increment_version((out,))
             at, a_at, b_at = out.data_ptr(), a.data_ptr(), b.data_ptr()
             if (at | a_at | b_at) & 15 or at < _LOWEST_ADDRESS or a_at < _LOWEST_ADDRESS or b_at < _LOWEST_ADDRESS:
                 return None
@@ -126,7 +129,8 @@ class Binding:
 
         # Addresses are those of the tensors that are present, then of a new `out`, a null, and the workspace.
         slots = {position: slot for slot, position in enumerate(present if present[0] == 0 else [*present, 0])}
-        pairs = [(i, j) for i in problem.written if i in present for j in present if j != i]
+        written = [i for i in problem.written if i in present]
+        pairs = [(i, j) for i in written for j in present if j != i]
         neighbours = [(slots[i], slots[j], -views[j].span, views[i].span) for i, j in pairs]
         pick: Any = itemgetter(
             *[len(slots) if i is None else slots[i] for i in self.positions], *[-1] * bool(self.workspace)
@@ -150,6 +154,9 @@ class Binding:
             for first, second, low, high in neighbours:
                 if low < addresses[second] - addresses[first] < high:
                     _check_apart(problem, present[first], present[second], addresses[second] - addresses[first])
+            # So that autograd refuses a backward pass through what was overwritten.
+            for position in written:
+                _increment_version((tensors[position],))
             if (out := tensors[0]) is None:
                 out = allocate()
                 addresses.append(out.data_ptr())
@@ -183,7 +190,7 @@ def in_torch(call: Call, problem: Problem, gpu: int, catalog: Catalog) -> Iterat
 
     def launch(tensors: Sequence[Any], scalars: Sequence[Any]) -> torch.Tensor | None:
         if (out := check(tensors, scalars)) is not None:
-            compute(op, problem, [out, *tensors[1:]], scalars, catalog.epilogues)
+            compute(op, problem, [out, *tensors[1:]], scalars)
         return out
 
     yield launch

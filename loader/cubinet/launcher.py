@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 from cubinet.device import Device
 from cubinet.errors import ArgumentError
@@ -22,7 +22,7 @@ MAX_LAUNCHES = 8192
 _MOST_ALIKE = 8  # launches under one key
 LAUNCHERS: weakref.WeakValueDictionary[str, Launcher] = weakref.WeakValueDictionary()
 _handles = itertools.count()
-Launch = Callable[[Sequence[Any], Sequence[Any]], Any]
+Launch = Callable[[Sequence[Any], Sequence[Any]], Any]  # returns `out`, or None for tensors unlike its own
 
 
 @cache
@@ -52,8 +52,11 @@ class Launcher(Operations):
         """A copy of a model shares the kernels."""
         return self
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("open kernels cannot be pickled: save a model's state_dict, and load() in each process")
+
     def launch(self, op: str, tensors: Sequence[Any], options: tuple[Any, ...], scalars: Sequence[Any] = ()) -> Any:
-        # The key is only cheap, not exact: a launch returns None for tensors unlike those it was made for.
+        # The key is only cheap, not exact: each launch checks its tensors.
         try:
             if op == "copy" or op == "run":
                 key = (op, options, tensors[-1].numel(), *map(type, tensors))

@@ -48,6 +48,8 @@ class Operations:
         """
         if not operands:
             return self.launch("gemm", (out, a, b), (out_dtype, accumulator, tf32, epilogue))
+        if not hasattr(operands, "keys"):
+            raise ArgumentError(f"operands must map names to values, and is a {type(operands).__name__}")
         options: list[Any] = [out_dtype, accumulator, tf32, epilogue]
         tensors, scalars = [out, a, b], []
         for name in sorted(operands):

@@ -31,8 +31,12 @@ def _view(tensor: Any, name: str) -> View:
         raise ArgumentError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
     if (dtype := _dtype_name(tensor.dtype)) not in ITEMSIZE:
         raise ArgumentError(f"{name} is {dtype}, which is not supported; the dtypes are {', '.join(ITEMSIZE)}")
+    if tensor.is_nested:
+        raise ArgumentError(f"{name} must be a plain strided tensor, not a nested one")
     try:
         address = tensor.data_ptr() if _holds_data(tensor.__class__) else 0
+        if address % ITEMSIZE[dtype]:
+            raise ArgumentError(f"{name}'s address is not a multiple of its {ITEMSIZE[dtype]}-byte elements")
         return View.of(tensor.shape, tensor.stride(), dtype, address or tensor.storage_offset() * ITEMSIZE[dtype])
     except RuntimeError as error:
         raise ArgumentError(f"{name} must be a plain strided tensor: {error}") from error

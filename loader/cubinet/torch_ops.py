@@ -14,6 +14,7 @@ from cubinet.dtypes import dtype_name, product_dtype
 from cubinet.errors import ArgumentError
 from cubinet.launcher import LAUNCHERS
 from cubinet.problems.base import GRAD_REFUSAL
+from cubinet.problems.gemm_calls import graph_named
 
 _library = torch.library.Library("cubinet", "DEF")
 _library.define(
@@ -41,7 +42,7 @@ def _read(call: str) -> Spelled:
 def spell(kernels: str, op: str, options: tuple[Any, ...]) -> tuple[str, tuple[int, ...]]:
     """The `call` argument, and the positions of the tensors that it writes."""
     catalog, written = LAUNCHERS[kernels].catalog, [0]
-    graph = catalog.epilogues.get(options[3]) if op == "gemm" else None
+    graph = graph_named(options[3], catalog.epilogues) if op == "gemm" else None
     if graph:
         outputs = {port.name for port in graph.ports if port.source is not None}
         written += [position for name, position in options[4:] if name in outputs]

@@ -60,6 +60,20 @@ def test_broadcasts_are_exact(kernels, name):
             assert torch.equal(plan(a, b, **kwargs), expected), (plan.artifact.name, m, n)
 
 
+@pytest.mark.parametrize("m", [1, 2, 40])
+@pytest.mark.parametrize("name", ["add_matrices", "add_rows", "add_columns", "add_scalars"])
+def test_batches_that_share_b_keep_their_own_operands(kernels, name, m):
+    a, b, c = small_integers(5, m, 128), small_integers(128, 72), small_integers(5, m, 72, largest=8)
+    shape = {"add_matrices": (m, 72), "add_rows": (1, 72), "add_columns": (m, 1), "add_scalars": (1, 1)}[name]
+    for x_batches, y_batches in itertools.product((1, 5), repeat=2):
+        x = 0.5 if name == "add_scalars" else small_integers(x_batches, *shape, largest=8)
+        y = small_integers(y_batches, *shape, dtype=torch.float32, largest=8)
+        kwargs = {"epilogue": name, "operands": {"C": c, "x": x, "y": y}}
+        expected = (a.double() @ b.double() + c + x + y).half()
+        for plan in every_artifact(kernels, "gemm", a, b, **kwargs):
+            assert torch.equal(plan(a, b, **kwargs), expected), (plan.artifact.name, x_batches, y_batches)
+
+
 @pytest.mark.parametrize("op", OPERATIONS)
 def test_each_operation_with_nan_and_infinity(kernels, op):
     special = torch.tensor(

@@ -170,3 +170,14 @@ def test_a_plan_made_from_fake_tensors_runs_on_real_ones(default):
         plan(small_integers(256 * 128 + 1)[1:].view(256, 128), b)
     with pytest.raises(cubinet.ArgumentError, match="no memory of its own"):
         default.gemm(*fakes)
+
+
+@pytest.mark.parametrize("op", ["gemm", "copy"])
+def test_autograd_notices_that_a_saved_tensor_was_overwritten(kernels, op):
+    inputs, saved = [normal(64, 64)] * (2 if op == "gemm" else 1), normal(64, 64)
+    loss = (normal(64, 64).requires_grad_() * saved).sum()
+    getattr(kernels, op)(*inputs, out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        assert torch.equal(getattr(kernels, op)(*inputs, out=torch.empty_like(saved)), saved)

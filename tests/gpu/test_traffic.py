@@ -59,3 +59,12 @@ def test_a_recorded_manifest_serves_every_call_seen(bare, tmp_path):
     selector = cubinet.load(tmp_path / "rebuilt")._selector
     assert len(log.problems) >= len(calls)
     assert all(selector.choose(seen.problem, seen.device) for seen in log._seen.values())
+
+
+def test_a_recording_sees_calls_through_a_plan(default):
+    x, weight = normal(8, 64), normal(128, 64)
+    plan = default.plan("linear", x, weight)
+    plan(x, weight)
+    with default.record() as log:
+        plan(x, weight)
+    assert log.problems == ["linear: gemm of M=8 N=128 K=64 in bfloat16"]

@@ -78,6 +78,8 @@ def epilogue(*, gated: bool = False, **operands: Port | _Written) -> Callable[[C
     for name, declared in operands.items():
         if not isinstance(declared, Port | _Written):
             raise EpilogueError(f"{name} must be declared by a call such as Full(...), Row(...) or Scalar()")
+    if "out" in operands:
+        raise EpilogueError("out is the GEMM's own result; give the operand another name")
     inputs = {name: port for name, port in operands.items() if isinstance(port, Port)}
     outputs = {name: written.port for name, written in operands.items() if isinstance(written, _Written)}
     return lambda function: Epilogue(function, inputs, outputs, gated)

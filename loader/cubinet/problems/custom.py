@@ -50,6 +50,8 @@ class CustomProblem(Problem):
                 raise ArgumentError(f"{parameter.name} must be a {' or a '.join(allowed)}, not a {kind}")
         self.names, extents = [parameter.name for parameter in signature.tensors], dict[str, int]()
         for parameter, view in zip(signature.tensors, views, strict=True):
+            if view is None:
+                raise ArgumentError(f"{parameter.name} must be a tensor, not None")
             if view.dtype != parameter.dtype:
                 raise ArgumentError(f"{parameter.name} is {view.dtype}, and must be {parameter.dtype}")
             _check_shape(parameter, view, extents)

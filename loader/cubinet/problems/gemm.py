@@ -10,7 +10,7 @@ from cubinet.errors import ArgumentError
 from cubinet.problems.base import Arguments, Choice, Problem, Ranker, Repack
 from cubinet.problems.gemm_ranker import GemmRanker
 from cubinet.problems.view import MAX_ALIGNMENT, Access, View
-from cubinet.schema import Artifact, group_name, partial_counts
+from cubinet.schema import Artifact, Graph, group_name, partial_counts
 
 MAX_EXTENT = 2**31 - 2**16  # leaves room for a cluster of tiles past the edge
 _LEAST_MAX_K = 2**15
@@ -62,6 +62,7 @@ class GemmProblem(Problem):
 
     op = "gemm"
     traits: Traits
+    graph: Graph | None = None  # of an epilogue that the call names
 
     def __init__(self, views: Sequence[View | None], names: Sequence[str]) -> None:
         self.views, self.names = list(views), names
@@ -71,7 +72,7 @@ class GemmProblem(Problem):
 
     def define(self, a: View, b: View, out: View, mode: Mode) -> None:
         (self.batches, self.m, self.k), self.n = a.shape, b.shape[2]
-        self.a, self.b, self.out, self.is_empty = a, b, out, 0 in out.shape
+        self.a, self.b, self.out, self.is_empty, self._given_k = a, b, out, 0 in out.shape, self.k
         if max(*a.shape, *b.shape) > MAX_EXTENT or self.batches * (self.m + 7) * (self.n + 7) > MAX_RESULT:
             limits = f"{MAX_EXTENT} for an extent and {MAX_RESULT} results"
             raise ArgumentError(f"the {self} is too large: the limits are {limits}")
@@ -95,7 +96,7 @@ class GemmProblem(Problem):
 
     def __str__(self) -> str:
         batch = f"{self.batches} × " if self.batches != 1 else ""
-        return f"gemm of {batch}M={self.m} N={self.n} K={self.k} in {self.a.dtype}"
+        return f"gemm of {batch}M={self.m} N={self.n} K={self._given_k} in {self.a.dtype}"
 
     def refusals(self, artifact: Artifact) -> list[str]:
         mode, accurate = self.traits.mode, default_accumulator(self.a.dtype)

@@ -23,6 +23,26 @@ def linear_epilogues(*needed: str) -> tuple[str, ...]:
     return tuple(name for name, operands in LINEAR_EPILOGUES.items() if operands.issuperset(needed))
 
 
+@cache
+def _built_in(name: str) -> Graph | None:
+    """Traced only for a call that no bundle can serve, so that it is a miss like any other."""
+    from cubinet.epilogue.built_in import BUILT_IN
+
+    return BUILT_IN[name].trace() if name in BUILT_IN else None
+
+
+def graph_named(name: str | None, epilogues: Epilogues) -> Graph | None:
+    if name is None or name == "none":
+        return None
+    graph = epilogues.get(name) or (epilogues.get("linear") if name in LINEAR_EPILOGUES else None) or _built_in(name)
+    if graph is None:
+        raise NoKernelError(
+            f"no bundle has the epilogue {name!r}; they have {', '.join(epilogues) or 'none'}. "
+            f'Add it to a [[gemm]] entry: epilogue = "FILE.py:{name}"'
+        )
+    return graph
+
+
 def result_dtype(a: View, b: View, out: View | None, out_dtype: Any, names: Sequence[str]) -> str:
     if a.dtype not in (*FLOATS, *INT8, *FLOAT8):
         raise ArgumentError(f"{names[1]} is {a.dtype}; a GEMM takes {', '.join((*FLOATS, *INT8, *FLOAT8))}")
@@ -132,14 +152,7 @@ def gemm(views: Sequence[Any], options: tuple[Any, ...], epilogues: Epilogues) -
     ):
         raise ArgumentError(f"{a.dtype} cannot be accumulated in {accumulator}")
 
-    graph = None
-    if epilogue not in (None, "none"):
-        graph = epilogues.get(epilogue) or (epilogues.get("linear") if epilogue in LINEAR_EPILOGUES else None)
-        if graph is None:
-            raise NoKernelError(
-                f"no bundle has the epilogue {epilogue!r}; they have {', '.join(epilogues) or 'none'}. "
-                f'Add it to a [[gemm]] entry: epilogue = "{epilogue}", or "FILE.py:{epilogue}" for your own'
-            )
+    graph = problem.graph = graph_named(epilogue, epilogues)
     if unknown := operands.keys() - LINEAR_EPILOGUES.get(epilogue or "none", operands.keys()):
         raise ArgumentError(f"the epilogue {epilogue or 'none'} has no operand {min(unknown)!r}")
     batches, m, n = min(batch - {1}, default=1), a.shape[-2], b.shape[-1]
@@ -164,8 +177,12 @@ def _stack_batches(problem: GemmProblem, a: View, b: View, out: View) -> tuple[V
     batches, m, (a_strides, out_strides, *others) = folded
     if batches > 1 or m == 1 or (a.shape[1] == 1 and 1 not in (a_strides[2], out_strides[2])):
         return a, b, out
-    for (name, bound), strides in zip(problem.bound.items(), others, strict=True):
-        problem.bound[name] = Bound(bound.position, strides)
+    stacked = {name: Bound(problem.bound[name].position, new) for name, new in zip(problem.bound, others, strict=True)}
+    for port in problem.graph.tensors if problem.graph else ():
+        # A row or a scalar is the same all down M, so one that differs by batch cannot be stacked.
+        if port.name in stacked and stacked[port.name].strides[1] and not _VARYING_AXES[port.kind][0]:
+            return a, b, out
+    problem.bound = stacked
     return (
         View((1, m, a.shape[2]), a_strides, a.dtype, a.alignment),
         b._replace(shape=(1, *b.shape[1:])),
@@ -190,7 +207,7 @@ def _layer(views: Sequence[Any], out_dtype: Any, epilogues: tuple[str, ...], *, 
     out = problem.set_out(out, (*rows, width), result_dtype(x, weight, out, out_dtype, problem.names))
     strides = {0: out.strides, 1: x.strides}
     if bias is not None:
-        check_dtype(bias, "bias", x.dtype)
+        check_dtype(bias, "bias", x.dtype if x.dtype in FLOATS else out.dtype)
         problem.bound["bias"] = Bound(3, (0, 0, *bias.broadcast((n,), "bias")))
     if residual is not None:
         check_dtype(residual, "residual", out.dtype)

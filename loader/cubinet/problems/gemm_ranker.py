@@ -38,7 +38,7 @@ class GemmRanker:
             # Within a family every tile adds in the same order, as long as K is not split.
             family = min(profiles, key=lambda each: each.step / (each.m * each.n * each.k)).artifact.family
             profiles = [each for each in profiles if each.artifact.family == family]
-        self._device, self._mode, self._may_reorder = device, mode, not batch_invariant
+        self._mode, self._may_reorder = mode, not batch_invariant
         self._profiles = {profile.artifact.id: profile for profile in profiles}
         # A precision that was asked for comes first, whatever it costs.
         asked = [each for each in profiles if each.artifact.accumulator == mode.accumulator] or profiles
