@@ -16,6 +16,7 @@ ENTRY = "launch"
 MAX_RANK = 8  # axes of a copy
 SCALE_BLOCK = 128  # elements along K, and along N for B, that share a block scale
 RUN_RANK = 3  # axes along one side of a transposed tile
+SECTOR = 32  # the fewest bytes that move between L2 and memory
 
 Layout = Literal["row", "column", "any"]
 Precision = Literal["full", "tf32", "fast"]  # "fast" leaves FP8 sums in the tensor core's accumulator

@@ -155,6 +155,21 @@ def test_few_channels(kernels, channels):
         assert {"interleave", "deinterleave"} <= {artifact.design.schedule for artifact in used}
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32, torch.int64], ids=str)
+def test_transposes_whose_rows_start_anywhere_in_a_sector(kernels, dtype):
+    for offset, (rows, columns) in itertools.product((0, 1, 31), ((257, 131), (255, 144), (3, 300), (512, 5))):
+        src = noise((offset + rows * columns,), dtype)[offset:].view(rows, columns).T
+        for extra in (0, 7):
+            expected = bits(noise((columns + extra, rows + extra), dtype)).zero_()
+            expected[:columns, :rows] = bits(src)
+
+            def view(memory, shape=expected.shape, offset=offset):
+                return memory.as_strided(shape, (shape[1] + 2, 1), offset)
+
+            used = check_everywhere(kernels, src, noise((200_000,), dtype), view, expected, pad=0)
+            assert "shear" in {artifact.family for artifact in used}
+
+
 def test_past_two_billion_elements(default):
     src = (
         torch.empty(46_400 * 46_400 // 8, dtype=torch.int64, device="cuda").random_().view(torch.uint8).view(46_400, -1)

@@ -11,6 +11,7 @@ FAMILIES = {
     ),
     "rows": Family("copy", "cubinet_aot.kernels.copy.rows:RowCopy", copy.rows),
     "transpose": Family("copy", "cubinet_aot.kernels.copy.transpose:TransposeCopy", copy.transposes),
+    "shear": Family("copy", "cubinet_aot.kernels.copy.shear:ShearCopy", copy.shears),
     "channels": Family("copy", "cubinet_aot.kernels.copy.channels:ChannelCopy", copy.channels),
     # Its variants come straight from a manifest.
     "custom": Family("custom", "cubinet_aot.kernels.custom:CustomKernel", lambda _: ()),

@@ -1,6 +1,7 @@
 """The variants of the copy families."""
 
 from collections.abc import Iterator
+from itertools import product
 
 from cubinet.dtypes import FLOAT8, FLOATS, ITEMSIZE, copied_as
 from cubinet.schema import Design, Operand, Variant
@@ -10,11 +11,12 @@ _WARPS = 8
 _MOST_SHARED_MEMORY = 96 * 1024
 # By the destination's element size: for aligned tensors, then for any.
 _TILES = {
-    1: ([(128, 256), (64, 32)], [(128, 256), (32, 32)]),
+    1: ([(128, 256), (64, 32)], [(64, 64), (32, 32)]),
     2: ([(128, 128), (32, 32)], [(64, 64), (16, 16)]),
     4: ([(64, 64), (32, 32)], [(64, 32), (16, 16)]),
     8: ([(32, 32)], [(32, 32)]),
 }
+_SHEARED_TILES = {1: [(128, 128), (256, 128)], 2: [(64, 64)], 4: [(64, 32)], 8: [(32, 16)]}
 
 
 def _dtypes(request: CopyRequest) -> tuple[str, str]:
@@ -72,6 +74,17 @@ def transposes(request: CopyRequest) -> Iterator[Variant]:
             yield _variant(request, "transpose", Design(tile, "transpose", warps), reads, writes)
     for tile in loose:
         yield _variant(request, "transpose", Design(tile, "transpose", _WARPS), None, None)
+
+
+def shears(request: CopyRequest) -> Iterator[Variant]:
+    (source, target), vector = _dtypes(request), _vector(request)
+    size, reads = ITEMSIZE[target], [Operand(source, "row", ITEMSIZE[source])]
+    if source == target and size < 4:
+        # Narrow elements are bound by instructions, and an aligned source takes fewer.
+        reads.append(Operand(source, "row", 16, (1, vector)))
+    for tile, operand in product(_SHEARED_TILES[size][: None if source == target else 1], reads):
+        design = Design(tile, "transpose", _WARPS if tile[0] * tile[1] > 1024 * vector else _WARPS // 2)
+        yield _variant(request, "shear", design, operand, Operand(target, "column", size))
 
 
 def channels(request: CopyRequest) -> Iterator[Variant]:

@@ -79,7 +79,8 @@ def _variant(request: Any, shape: Shape) -> Variant:
     out_size, gated = ITEMSIZE[request.out_dtype], is_gated(request)
 
     # A fragment is as wide as a swizzle line, unless its values would crowd the accumulators out.
-    pressures = (accumulators > 128) + gated + is_users(request.epilogue) if request.epilogue else 0
+    has_work = request.epilogue or request.scaling == "block"
+    pressures = (accumulators > 128) + gated + is_users(request.epilogue) if has_work else 0
     pressures += accumulators > 128 and request.scaling == "row" and design.schedule == "pingpong"
     widest = min(_LINE // out_size, max(64 >> pressures, 32 if store == "staged" else 16))
     columns = fragment_columns(m if swap else n // (1 + gated), widest)

@@ -47,5 +47,10 @@ class SharedMemory:
         self.size = self.inbox_barriers + 8 * design.warps
 
     @property
+    def fits_twice(self) -> bool:
+        """Whether the next kernel's blocks can start beside this one's."""
+        return 2 * self.size <= CAPACITY
+
+    @property
     def fits(self) -> bool:
         return self.size <= CAPACITY and (not self.inbox_reuses_stages or self.inbox_bytes <= self.staging)

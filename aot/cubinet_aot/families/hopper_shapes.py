@@ -23,12 +23,12 @@ def narrow(m: int, n: int = 64, lines: int = 2, budget: int = 112) -> Shape:
     return Shape(m, n, cluster=(1, 1, 8), lines=lines, budget=budget)
 
 
-def _splitting(m: int, n: int, lines: int = 1) -> Shape:
-    return Shape(m, n, cluster=(2, 2, 4), lines=lines)
+def _splitting(m: int, n: int, lines: int = 1, budget: int = 227) -> Shape:
+    return Shape(m, n, cluster=(2, 2, 4), lines=lines, budget=budget)
 
 
 _DECODE = [narrow(8), narrow(16), narrow(32)]
-_MIDDLE = [_splitting(64, 64, 2), _splitting(64, 96, 2), _splitting(64, 128)]
+_MIDDLE = [_splitting(64, 64, 1, 112), *(_splitting(64, n, 2) for n in (32, 48, 64, 96)), _splitting(64, 128)]
 _MIDDLE += [_splitting(128, n) for n in (64, 96, 128, 160, 192)]
 _PREFILL = [Shape(128, 224), Shape(128, 256), Shape(256, 160)]
 _PREFILL += [Shape(128, n, "pingpong") for n in (96, 128, 160, 192)]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from cubinet.device import Device
 from cubinet.problems.base import Choice
 from cubinet.problems.copy_axes import size
-from cubinet.schema import Artifact, Axis
+from cubinet.schema import SECTOR, Artifact, Axis
 
 if TYPE_CHECKING:
     from cubinet.problems.copy import CopyProblem
@@ -14,13 +14,12 @@ if TYPE_CHECKING:
 _LAUNCH = 1.5  # µs
 _INSTRUCTIONS = 128 * 1200  # by one multiprocessor in a µs, counting each thread's
 _DEPENDENT_INSTRUCTION = 0.003  # µs
-_SECTOR = 32
 
 
 def _waste(run: float, stride: int, element: int) -> float:
     """Bytes of traffic for each useful one, when `run` elements are accessed together, `stride` bytes apart."""
-    span = run * min(max(stride, element), 2 * _SECTOR)
-    return (max(span, _SECTOR) + _SECTOR / 4) / (run * element)
+    span = run * min(max(stride, element), 2 * SECTOR)
+    return (max(span, SECTOR) + SECTOR / 4) / (run * element)
 
 
 def _traffic(problem: "CopyProblem", reads: tuple[float, int], writes: tuple[float, int]) -> float:
@@ -41,7 +40,7 @@ def _cost(problem: "CopyProblem", artifact: Artifact, device: Device) -> float:
         traffic = _traffic(problem, (run, inner.source_stride), (run, inner.target_stride))
         per_piece = 16.0 + 10 * len(axes)
         if width > 1:
-            is_gathered = inner.source_stride != source or problem.alignment(0, axes[1:]) < width * source
+            is_gathered = inner.source_stride != source
             is_ragged = pieces * width != inner.extent
             per_piece += 15 + 4 * width * is_gathered + 10 * width * is_ragged * min(1, 64 / pieces)
             waits = 0.4 * is_gathered + 1.0 * is_ragged
@@ -52,12 +51,20 @@ def _cost(problem: "CopyProblem", artifact: Artifact, device: Device) -> float:
         instructions, per_block = slots // width * per_piece, design.tile[0]
     elif design.schedule == "transpose":
         x, y, outer = problem.runs  # type: ignore[misc]
-        tile_y, tile_x = design.tile
+        (tile_y, tile_x), is_sheared = design.tile, artifact.family == "shear"
         reads, writes = (min(size(x), tile_x), x[0].source_stride), (min(size(y), tile_y), y[0].target_stride)
-        slots, per_block = _rounded_up(x, tile_x) * _rounded_up(y, tile_y) * size(outer), tile_x * tile_y
-        is_vector = artifact.operands["out"].layout != "any"
-        traffic = _traffic(problem, reads, writes) * (1 if is_vector else 1.2)
-        instructions = slots * (1.5 + 20 / vector if is_vector else 12 + 256 / tile_x) + slots // per_block * 256 * 90
+        height = -(-(size(y) + is_sheared * (SECTOR // target - 1)) // tile_y) * tile_y
+        slots, per_block = _rounded_up(x, tile_x) * height * size(outer), tile_x * tile_y
+        splits_sectors = any(axis.target_stride % SECTOR for axis in x + outer)
+        if is_sheared:
+            per_vector = 80 if artifact.operands["src"].alignment == 16 else 120
+            slowdown, per_element = 1.0, (2.5 + per_vector / vector) * (1 + SECTOR / (target * tile_y))
+        elif artifact.operands["out"].layout != "any":
+            slowdown, per_element = 1 + 0.16 * splits_sectors, 1.2 + 60 / vector
+        else:
+            slowdown, per_element = 1.05 + 0.1 * splits_sectors, 25 + 512 / tile_x
+        traffic = _traffic(problem, reads, writes) * slowdown
+        instructions = slots * per_element + slots // per_block * 32 * design.warps * 45
     else:
         _, positions, outer = problem.planes(design.schedule)  # type: ignore[misc]
         per_tile, is_aligned = problem.plane_tiling(design.schedule, per_block := design.tile[0])

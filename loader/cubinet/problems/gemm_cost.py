@@ -12,40 +12,52 @@ from cubinet.schema import Artifact
 _SHARED_MEMORY = 228 * 1024
 _MMA_SYNC_RATE = 1.9e6  # the most that a multiprocessor reaches without its generation's own instructions
 _FMA_RATE = 0.15e6
+_DRIFT_STEPS = 2000  # after which half of the drift has set in
+BAND_ROWS = 2048  # of the tiles that are swept together
 # By cluster size: the share of the multiprocessors that clusters can fill, since none may span two groups of them.
 _USABLE = {1: 1.0, 2: 1.0, 3: 0.9, 4: 0.91, 6: 0.73, 8: 0.85}
 
 
 class Constants(NamedTuple):
-    """Least-squares fit to times on an H100 and an H200; `benchmarks.linear` checks it. Rates are for each µs."""
+    """Least-squares fit on an H100, checked on an H200 and by `benchmarks.linear`. Rates are for each µs."""
 
-    launch: float = 1.9
-    tensor_cores: float = 1.0  # times the time at the device's rate
-    shared_rate: float = 2.61e5  # bytes through a multiprocessor's shared memory
-    step: float = 0.000741  # for each stage
-    lone_step: float = 0.0161  # more, if no other warpgroup fills the gaps
-    promotion: float = 6e-6  # for each accumulator, in each 128 of K
-    intake_rate: float = 2.23e5  # bytes into a multiprocessor
-    latency: float = 1.0  # of a load from memory
-    l2_rate: float = 1.39e7
-    memory: float = 0.903  # times the time at the device's bandwidth
-    reread: float = 0.599  # of B from memory, for each further row of clusters, up to four
-    saturation: float = 0.586  # the share of the multiprocessors that it takes to fill the memory's bandwidth
-    shared_saturation: float = 0.461  # the same, if the next kernel's blocks fit beside them and so spread evenly
-    idle_gain: float = 0.187  # a part-filled wave runs at higher clocks
-    store: float = 7.04e-5  # for each result
-    direct_store: float = 0.000214
-    transposed_store: float = 9.77e-5
-    staged_store: float = 9.37e-5
-    part_line: float = 1.04e-5  # more, in the main loop's time, if stores fill only part of a line
-    epilogue: float = 1.67e-5
-    tile: float = 0.0225
-    pingpong_tail: float = 1.47
-    split: float = 0.367
-    exchange: float = 8.32e-5  # for each accumulator of a split tile
-    cluster: float = 0.0991  # for each further block in a cluster
-    smaller_shared: float = 0.0568  # lost by multicasting the smaller operand of the two
-    multicast_gain: float = 0.0262  # of the tensor cores' time, through the power that it saves
+    launch: float = 1.75
+    busy_setup: float = 0.23  # more, if the blocks take over half of the room that there is for them
+    lone_setup: float = 0.19  # more, if none can start beside those of the kernel before
+    tensor_cores: float = 1.01  # times the time at the device's rate
+    shared_rate: float = 3.1e5  # bytes through a multiprocessor's shared memory
+    lone_step: float = 0.0167  # for each stage, if no other warpgroup fills the gaps
+    promotion: float = 1.03e-6  # for each accumulator, in each 128 of K
+    lone_promotion: float = 0.0224  # in each 128 of K, if no other warpgroup fills the gaps
+    block_scales: float = 0.021  # in each 128 of K
+    intake_rate: float = 2.14e5  # bytes into a multiprocessor
+    shared_intake_rate: float = 1.64e5  # the same for a block, if another may run beside it
+    latency: float = 0.744  # of a load from memory
+    held_stages: float = 0.37  # those that wait to be read, and so have no load in flight
+    l2_rate: float = 4.7e4  # bytes to each multiprocessor
+    neighbours: float = 14.3  # multiprocessors that can share a read of L2
+    close_neighbours: float = 7.57  # those of them whose blocks are consecutive
+    closeness: float = 0.35  # how much of the sharing is among those
+    memory: float = 1.01  # times the time at the device's bandwidth
+    write: float = 0.729  # times the cost of a read
+    reread: float = 0.21  # of B from memory, for each further row of clusters, up to four
+    band_reread: float = 0.294  # the same, for each band
+    saturation: float = 0.392  # the share of the multiprocessors that it takes to fill the memory's bandwidth
+    idle_gain: float = 0.238  # a part-filled wave runs at higher clocks
+    drift: float = 0.193  # lost in a long run, as blocks outside clusters fall out of step and stop sharing L2
+    ragged: float = 0.582  # rows of tiles that a group takes beyond its mean size
+    store: float = 2.76e-5  # for each result
+    direct_store: float = 4.12e-5
+    transposed_store: float = 4.26e-5
+    staged_store: float = 5.18e-5
+    part_line: float = 8.39e-6  # more, in the main loop's time, if stores fill only part of a line
+    epilogue: float = 2.71e-5
+    tile: float = 0.143
+    pingpong_tail: float = 1.33
+    split: float = 0.19
+    exchange: float = 6.63e-5  # for each accumulator of a split tile
+    cluster: float = 0.0477  # for each further block in a cluster
+    blend: float = 4.38  # the norm that joins the bounds: the lower, the less they overlap
 
 
 CONSTANTS = Constants()
@@ -63,12 +75,11 @@ class Profile:
         self.is_persistent = self.is_pingpong or design.schedule == "cooperative"
         by_registers = 65536 // max(1, artifact.resources.registers * 32 * (design.warps + self.is_persistent))
         self.occupancy = max(1, min(_SHARED_MEMORY // (artifact.resources.shared_memory + 1024), by_registers))
-        self.saturation = device.multiprocessors * (c.saturation if self.occupancy == 1 else c.shared_saturation)
         self.max_cluster = design.cluster if self.is_persistent else (1, 1, 1)
+        self.sweeps_m = design.swap and not artifact.grouped  # otherwise a band of tile rows sweeps along N
 
         line, rows = k * self.size, n if design.swap else m
         work, self.loaded = m * n * line / 2, (m + n) * line
-        self.intensity = 64 * (m + n) / (m * n)  # of its loads, where a 128 × 128 tile has 1
         if design.schedule == "tiled":
             is_exact = operand.dtype == "float32" and artifact.precision == "full"
             math = m * n * k / _FMA_RATE if is_exact else work / min(device.rate, _MMA_SYNC_RATE)
@@ -77,12 +88,13 @@ class Profile:
         else:
             shared = (rows // 64 * (64 + m + n - rows) * line + self.loaded) / c.shared_rate
             math = work / device.rate * c.tensor_cores / (1 + design.two_cta)
-            self.step = (
-                (math**8 + (shared * self.is_persistent) ** 8) ** 0.125 + c.step + c.lone_step * (design.warps == 4)
-            )
-            if operand.dtype in FLOAT8 and artifact.precision == "full":
-                self.step += c.promotion * m * n * k / 128 * 8 / design.warps
-            self.step_latency = max(c.latency / design.stages, self.loaded / c.intake_rate)
+            is_lone, promotes = design.warps == 4, operand.dtype in FLOAT8 and artifact.precision == "full"
+            promotion = c.promotion * m * n * 8 / design.warps + c.lone_promotion * is_lone
+            self.step = (math**8 + (shared * self.is_persistent) ** 8) ** 0.125 + c.lone_step * is_lone
+            self.step += k / 128 * (promotion * promotes + c.block_scales * artifact.block_scaled)
+            in_flight = design.stages - c.held_stages - (not promotes)
+            intake = c.intake_rate if self.occupancy == 1 else c.shared_intake_rate
+            self.step_latency = max(c.latency / max(in_flight, 1), self.loaded / intake)
         per_result = {"tma": c.store, "direct": c.direct_store, "staged": c.staged_store}[design.store]
         if design.swap and design.store == "tma" and artifact.operands["out"].layout == "row":
             per_result = c.transposed_store
@@ -95,38 +107,53 @@ class Profile:
     def floor(self, batches: int, m: int, n: int, k: int) -> float:
         """No cluster costs less. A search skips the artifacts whose floor is above the best so far."""
         c, line = self.constants, batches * k * self.size
-        busy = batches * -(-m // self.m) * -(-n // self.n) / self.device.multiprocessors
-        if 2 * busy > self.occupancy:  # too many tiles to split K, so they come in whole waves
+        busy = batches * self._down(m, self.m) * -(-n // self.n) / self.device.multiprocessors
+        if 2 * busy > self.occupancy and not self.artifact.grouped:  # too many tiles to split K, so whole waves
             busy += (1 - c.idle_gain) * (-busy % 1)
-        math = busy * k / self.k * self.step * (1 - 2 * c.multicast_gain)
-        memory = (line * (m + n) + batches * m * n * self.out_size) * c.memory / self.device.bandwidth
-        main: float = (math**8 + memory**8) ** 0.125
+        math = busy * k / self.k * self.step
+        memory = (line * (m + n) + batches * m * n * self.out_size * c.write) * c.memory / self.device.bandwidth
+        main: float = (math**c.blend + memory**c.blend) ** (1 / c.blend)
         return c.launch + main + self.finish
 
+    def _down(self, m: int, height: int) -> float:
+        """Rows of tiles. Groups vary around `m`, so theirs is a mean."""
+        return max(1, m / height + self.constants.ragged) if self.artifact.grouped else -(-m // height)
+
+    def _l2_lines(self, height: int, width: int, down: float, across: int, running: float, blocks: int) -> float:
+        """Of A and B, that a cluster reads from L2 in a step. Neighbours that want the same tile share one read."""
+        c, (swept, other, count) = self.constants, (width, height, across) if self.sweeps_m else (height, width, down)
+        count = min(count, BAND_ROWS / swept, running)
+        near, close = c.neighbours / blocks, c.close_neighbours / blocks
+        scattered = swept * count / (count + near) + other * running / (running + near * count)
+        consecutive = swept * min(1, count / close) + other * min(1, max(1 / count, 1 / close))
+        return scattered + c.closeness * (consecutive - scattered)
+
     def cost(self, batches: int, m: int, n: int, k: int, cluster: tuple[int, int, int]) -> float:
-        c, (along_m, along_n, split) = self.constants, cluster
-        down, across = -(-m // (self.m * along_m)), -(-n // (self.n * along_n))
-        tiles, blocks, steps = batches * down * across, along_m * along_n * split, -(-k // (self.k * split))
-        slots = self.slots[blocks]
-        waves = -(-tiles // slots)
+        c, (along_m, along_n, split), processors = self.constants, cluster, self.device.multiprocessors
+        height, width, sharers = self.m * along_m, self.n * along_n, along_m * along_n
+        down, across, blocks, steps = self._down(m, height), -(-n // width), sharers * split, -(-k // (self.k * split))
+        tiles = batches * down * across
+        waves, full_waves = -(-tiles // self.slots[blocks]), tiles * blocks / processors
         # Blocks that share a multiprocessor hide each other's waits; the tiles of a persistent block follow in turn.
         turns = waves if self.is_persistent and split == 1 else -(-waves // self.occupancy)
-        busy = waves - c.idle_gain * (waves - tiles * blocks / self.device.multiprocessors)
-        math = busy * (steps * self.step * (1 - c.multicast_gain * (along_m + along_n - 2)) + self.drag)
-        if along_m != along_n and (along_m > along_n) == (m > n):
-            math *= 1 + c.smaller_shared * self.intensity
-        waiting = turns * steps * self.step_latency
-        line = batches * k * self.size
-        l2 = line * (m * across + n * down) / c.l2_rate
-        reads = line * (m + n * (1 + c.reread * min(down - 1, 4)))
-        memory = (reads + batches * m * n * self.out_size) * c.memory / self.device.bandwidth
-        starved = line * n / self.device.bandwidth * self.saturation * waves / (tiles * blocks)
+        math = (waves - c.idle_gain * (waves - full_waves)) * (steps * self.step + self.drag)
         if self.is_pingpong:
             math = max(math, waves * (steps * self.step + self.finish * c.pingpong_tail) / 2)
             rest = self.finish * c.pingpong_tail
         else:
             math, rest = math + (turns - 1) * (c.tile + self.finish), self.finish
+        if blocks == 1 and waves > 1:
+            math *= 1 + c.drift * waves * steps / (waves * steps + _DRIFT_STEPS)
         if split > 1:
             rest += self.exchange * turns + c.launch * (turns - 1)
-        main: float = (math**8 + waiting**8 + l2**8 + memory**8 + starved**8) ** 0.125
+        rest += c.busy_setup * (2 * full_waves > self.occupancy) + c.lone_setup * (self.occupancy == 1)
+
+        waiting, line = turns * steps * self.step_latency, batches * k * self.size
+        lines = self._l2_lines(height, width, down, across, tiles / waves, blocks)
+        l2 = full_waves * steps * self.k * self.size * lines / (sharers * c.l2_rate)
+        reads = line * (m + n * (1 + c.reread * min(down - 1, 4) + c.band_reread * (m // BAND_ROWS)))
+        memory = (reads + batches * m * n * self.out_size * c.write) * c.memory / self.device.bandwidth
+        starved = line * n / self.device.bandwidth * c.saturation * waves / full_waves
+        p = c.blend
+        main: float = (math**p + waiting**p + l2**p + memory**p + starved**p) ** (1 / p)
         return c.launch + main + rest + c.cluster * (blocks - 1)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from cubinet.device import Device
 from cubinet.problems.base import Choice
-from cubinet.problems.gemm_cost import Profile
+from cubinet.problems.gemm_cost import BAND_ROWS, Profile
 from cubinet.schema import Artifact, Schedule, Tuned
 
 if TYPE_CHECKING:
@@ -15,19 +15,18 @@ if TYPE_CHECKING:
 
 _SPLITS = (2, 3, 4, 6, 8)
 _MOST_BLOCKS = 8  # in a cluster
-_BAND_ROWS = 2048
 Cluster = tuple[int, int, int]
 Size = tuple[int, int, int, int]  # batches, M, N, K
 
 
 def _size(problem: "GemmProblem") -> Size:
     """M is rounded up to what the tiles make of it, so that neighbouring values share one decision."""
-    batches, m = problem.batches, problem.m
+    batches, m, least_step = problem.batches, problem.m, 8
     if problem.traits.mode.grouped:
-        # The sizes are on the device. Even routing leaves a group within a deviation of the mean.
+        # The sizes are on the device. The cost model allows for their spread around the mean.
         batches = min(m, problem.b.shape[0])
-        m = min(m, round(m / batches + (m / batches) ** 0.5))
-    step = 64 if m > 1024 else 16 if m > 8 else 8
+        m, least_step = -(-m // batches), 1
+    step = 64 if m > 1024 else 16 if m > 8 else least_step
     return batches, -(-m // step) * step, problem.n, problem.k
 
 
@@ -76,7 +75,7 @@ class GemmRanker:
         tiles, slots = batches * -(-m // height) * -(-n // width), profile.slots[along_m * along_n * split]
         # No more clusters than the waves need: the same time for less power, and for less contention.
         clusters = slots if self._mode.grouped else -(-tiles // -(-tiles // slots))
-        band = max(1, _BAND_ROWS // (width if profile.artifact.design.swap and not self._mode.grouped else height))
+        band = max(1, BAND_ROWS // (width if profile.sweeps_m else height))
         return Choice(cost, profile.artifact, Schedule(*cluster, clusters, band, int(m <= height)), problem)
 
     def choices(self, problem: "GemmProblem") -> list[Choice]:

@@ -1,6 +1,7 @@
 """The entry of a copy, and what its kernels do to an element on its way."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from cutlass import Boolean, Int32, Int64, cute
@@ -10,7 +11,7 @@ from cubinet.dtypes import ITEMSIZE
 from cubinet.schema import Operand, Variant
 from cubinet_aot.kernels import ptx
 from cubinet_aot.kernels.entry import fake_tensor
-from cubinet_aot.kernels.numeric import to_floats, to_words
+from cubinet_aot.kernels.numeric import element, to_floats, to_words
 
 
 class Ends(NamedTuple):
@@ -61,6 +62,26 @@ class Copy:
             return words
         values = [value for word in words for value in to_floats(word, self.source_dtype)]
         return to_words(values[:count], self.target_dtype)
+
+    def load_unaligned(self, address: Int64, when: Boolean | None = None) -> list[Int32]:
+        """A vector of the source, cut from the two aligned ones around it. Both must be inside its memory."""
+        size = self.vector * self.source_size
+        shift = Int32(address) & (size - 1)
+        first, straddles = address & -size, shift != 0
+        words = ptx.load(first, size, when=when)
+        words += ptx.load(first, size, size, when=straddles if when is None else straddles & when)
+        for skip in (2, 1):
+            if self.source_size <= 4 * skip < size:
+                words = [ptx.select(shift & 4 * skip != 0, *pair) for pair in zip(words[skip:], words, strict=False)]
+        if self.source_size < 4:
+            words = [ptx.compute("shf.r.wrap.b32", Int32, *pair, shift * 8) for pair in pairwise(words)]
+        return words[: size // 4]
+
+    def store_part(self, address: Int64, words: list[Int32], width: int, start: Int32, end: Int32) -> None:
+        """Elements `start` to `end` of a vector of `width`."""
+        size = self.target_size
+        for i in range(width):
+            ptx.store(address, element(words, i, size), size, i * size, when=(start <= i) & (end > i))
 
     def padded(self, words: list[Int32], present: Boolean, ends: Ends) -> list[Int32]:
         return [ptx.select(present, word, ends.pad[i % 2]) for i, word in enumerate(words)]

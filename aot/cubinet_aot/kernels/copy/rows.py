@@ -1,7 +1,7 @@
 """Copies along the destination's innermost axis, a vector or an element at a time.
 
-Vectors are aligned in the destination, wherever its rows start. The source is read a vector at a
-time where it allows that, and gathered by elements where it does not.
+Vectors are aligned in the destination, wherever its rows start. The source is read in vectors
+where it is contiguous, and gathered by elements where it is not.
 """
 
 from typing import Any, NamedTuple
@@ -26,7 +26,10 @@ class Rows(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Elements `start` to `end` of it exist in the destination, and `start` to `source_end` in the source."""
+    """Elements `start` to `end` of it exist in the destination, and `start` to `source_end` in the source.
+
+    The ends count as far as the next piece.
+    """
 
     source: Int64
     target: Int64
@@ -62,7 +65,7 @@ class RowCopy(Copy):
         pieces, width = self._pieces(indices, ends, rows), self.width
         ptx.wait_for_previous_kernel(self.variant.arch)
         size, stride = width * self.source_size, rows.inner.source_stride
-        whole = [piece.source_end == width for piece in pieces]
+        whole = [piece.source_end >= width for piece in pieces]
         if width > 1:
             whole = [
                 full & (piece.start == 0) & (stride == self.source_size) & (Int32(piece.source) & (size - 1) == 0)
@@ -93,7 +96,9 @@ class RowCopy(Copy):
                     (Int32(target) & (width * self.target_size - 1)) // self.target_size
                 )
                 start = Int32(cutlass.max(-first, 0))
-                end, source_end = (Int32(cutlass.max(cutlass.min(length - first, width), 0)) for length in inner[:2])
+                end, source_end = (
+                    Int32(cutlass.max(cutlass.min(length - first, 2 * width), 0)) for length in inner[:2]
+                )
             end, source_end = (ptx.select(exists, end, 0), ptx.select(exists & (row.present != 0), source_end, 0))
             stride = inner.target_stride if width == 1 else self.target_size
             pieces.append(Piece(source + first * inner.source_stride, target + first * stride, start, end, source_end))
@@ -104,7 +109,9 @@ class RowCopy(Copy):
         width, size = self.width, self.target_size
         if is_loaded:
             ptx.store(piece.target, self.converted(words, width), width * size)
-        elif (piece.start == 0) & (piece.source_end == width):
+        elif (piece.start == 0) & (piece.source_end == 2 * width) & (stride == self.source_size):
+            ptx.store(piece.target, self.converted(self.load_unaligned(piece.source), width), width * size)
+        elif (piece.start == 0) & (piece.source_end >= width):
             gathered = [word for i in range(width) for word in ptx.load(piece.source + stride * i, self.source_size)]
             ptx.store(piece.target, self.converted(join(gathered, self.source_size), width), width * size)
         elif piece.end > piece.start:
@@ -116,8 +123,7 @@ class RowCopy(Copy):
         present = [(piece.start <= i) & (piece.source_end > i) for i in range(width)]
         loaded = [ptx.load(piece.source + stride * i, self.source_size, when=present[i]) for i in range(width)]
         elements = [self.padded(self.converted(words, 1), ok, ends) for words, ok in zip(loaded, present, strict=True)]
-        is_whole = (piece.start == 0) & (piece.end == width)
-        ptx.store(piece.target, join([word for words in elements for word in words], size), width * size, when=is_whole)
-        start = ptx.select(is_whole, width, piece.start)
-        for i, words in enumerate(elements):
-            ptx.store(piece.target, words, size, i * size, when=(start <= i) & (piece.end > i))
+        is_whole = (piece.start == 0) & (piece.end >= width)
+        vector = join([word for words in elements for word in words], size)
+        ptx.store(piece.target, vector, width * size, when=is_whole)
+        self.store_part(piece.target, vector, width, ptx.select(is_whole, width, piece.start), piece.end)

@@ -7,11 +7,11 @@ made of a few axes, so that many short ones still fill a tile.
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from cubinet.schema import MAX_RANK, RUN_RANK, Variant
 from cubinet_aot.kernels import ptx
-from cubinet_aot.kernels.copy.axes import Axes, locate
+from cubinet_aot.kernels.copy.axes import Axes, Spot, locate
 from cubinet_aot.kernels.copy.base import Copy, Ends
 from cubinet_aot.kernels.entry import Divisor
 from cubinet_aot.kernels.numeric import join
@@ -25,10 +25,22 @@ class Tiles(NamedTuple):
     outer: Axes
     x_tiles: Divisor
     y_tiles: Divisor
+    source_span: Int64  # in bytes
+
+
+class Piece(NamedTuple):
+    """What one thread reads at once. `left` counts the elements from it to the end of the source's X."""
+
+    address: Int64
+    exists: Boolean
+    left: Int32
+    place: Int32  # in shared memory
 
 
 class TransposeCopy(Copy):
     integers = 2 * Axes.integers(RUN_RANK) + Axes.integers(MAX_RANK - 2)
+    halo = 0  # rows before its own that a tile also reads
+    vectors_per_piece = 1
 
     def __init__(self, variant: Variant) -> None:
         super().__init__(variant)
@@ -37,12 +49,16 @@ class TransposeCopy(Copy):
         size = self.target_size
         self.x_width, self.y_width = (self.vector, 16 // size) if self.is_vector else (1, 1)
         self.pitch = max(128, self.tile_x * size) if self.is_vector else self.tile_x * size + max(4, size)
-        self.shared_memory = self.pitch * self.tile_y
+        self.read_lanes = min(32, self.tile_x // self.x_width)
+        step = self.threads // self.read_lanes
+        self.shared_memory = self.pitch * -(-(self.tile_y + self.halo) // step) * step
 
     def arguments(self, integers: list[Int64]) -> tuple[Int64, tuple[Any, ...]]:
         x, y, outer = (Axes.decode(integers, most) for most in (RUN_RANK, RUN_RANK, MAX_RANK - 2))
-        x_tiles, y_tiles = ((x.size + self.tile_x - 1) // self.tile_x, (y.size + self.tile_y - 1) // self.tile_y)
-        return x_tiles * y_tiles * outer.size, (Tiles(x, y, outer, Divisor.of(x_tiles), Divisor.of(y_tiles)),)
+        x_tiles, y_tiles = (x.size - 1) // self.tile_x + 1, (y.size - 1 + max(self.halo - 1, 0)) // self.tile_y + 1
+        span = sum((axis.source_extent - 1) * axis.source_stride for axis in x.axes + y.axes + outer.axes)
+        tiles = Tiles(x, y, outer, Divisor.of(x_tiles), Divisor.of(y_tiles), span + self.source_size)
+        return x_tiles * y_tiles * outer.size, (tiles,)
 
     @cute.kernel
     def kernel(self, ends: Ends, tiles: Tiles) -> None:
@@ -52,7 +68,7 @@ class TransposeCopy(Copy):
         shared = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=128).toint())
         corner = x * self.tile_x, y * self.tile_y
         ptx.wait_for_previous_kernel(self.variant.arch)
-        self._read(ends._replace(source=ends.source + base.source), base.present, corner, tiles, shared)
+        self._read(ends, base, corner, tiles, shared)
         cute.arch.sync_threads()
         self._write(ends.target + base.target, corner, tiles, shared)
 
@@ -61,27 +77,39 @@ class TransposeCopy(Copy):
         byte = x * self.target_size
         return y_group * (self.y_width * self.pitch) + (byte ^ ((y_group & 7) << 4) if self.is_vector else byte)
 
-    def _read(self, ends: Ends, present: Int32, corner: tuple[Int32, Int32], tiles: Tiles, shared: Int32) -> None:
+    def _read(self, ends: Ends, base: Spot, corner: tuple[Int32, Int32], tiles: Tiles, shared: Int32) -> None:
         thread, width, first = cute.arch.thread_idx()[0], self.x_width, tiles.x.axes[0]
-        lanes = min(32, self.tile_x // width)
+        lanes = self.read_lanes
         xs = [(thread & (lanes - 1)) * width + x for x in range(0, self.tile_x, lanes * width)]
-        ys = [Int32(cutlass.Uint32(thread) // lanes) + y for y in range(0, self.tile_y, self.threads // lanes)]
+        height, top = self.tile_y + self.halo, corner[1] - self.halo
+        own, step = Int32(cutlass.Uint32(thread) // lanes), self.threads // lanes
+        ys = [own + y for y in range(0, height, step)]
         stride = self.source_size if self.is_vector else first.source_stride
         # Only a run of a single axis can be padded.
-        x_end = Int32(tiles.x.size - first.extent + first.source_extent) * present - corner[0]
-        columns = [(x, ends.source + Int64(corner[0] + x) * stride, x < x_end) for x in xs]
-        batch = max(1, _LOADS_IN_FLIGHT // (len(xs) * max(1, width * self.source_size // 4)))
+        x_end = Int32(tiles.x.size - first.extent + first.source_extent) * base.present - corner[0]
+        columns = [(x, ends.source + base.source + Int64(corner[0] + x) * stride) for x in xs]
+        batch = max(1, _LOADS_IN_FLIGHT // (len(xs) * self.vectors_per_piece * max(1, width * self.source_size // 4)))
         for start in range(0, len(ys), batch):
-            rows, loads = ys[start : start + batch], []
-            for y, row in zip(rows, locate(tiles.y, [corner[1] + y for y in rows]), strict=True):
-                for x, address, inside in columns:
-                    ok = inside & (row.present != 0)
-                    loads.append((x, y, ok, ptx.load(address + row.source, width * self.source_size, when=ok)))
-            for x, y, ok, words in loads:
-                offset = self._offset(x, y >> (self.y_width.bit_length() - 1)) + (y & (self.y_width - 1)) * self.pitch
-                ptx.store(
-                    shared + offset, self.padded(self.converted(words, width), ok, ends), width * self.target_size
-                )
+            rows, pieces = ys[start : start + batch], []
+            for y, row in zip(rows, locate(tiles.y, [top + y for y in rows]), strict=True):
+                exists = row.present != 0
+                if self.halo:
+                    exists &= (top + y >= 0) & (y < height)
+                for x, address in columns:
+                    place = (
+                        self._offset(x, y >> (self.y_width.bit_length() - 1)) + (y & (self.y_width - 1)) * self.pitch
+                    )
+                    pieces.append(Piece(address + row.source, exists & (x < x_end), x_end - x, shared + place))
+            self._move(pieces, ends, tiles)
+
+    def _move(self, pieces: list[Piece], ends: Ends, tiles: Tiles) -> None:
+        loaded = [ptx.load(piece.address, self.x_width * self.source_size, when=piece.exists) for piece in pieces]
+        self._place(pieces, loaded, ends)
+
+    def _place(self, pieces: list[Piece], loaded: list[list[Int32]], ends: Ends) -> None:
+        for piece, words in zip(pieces, loaded, strict=True):
+            words = self.padded(self.converted(words, self.x_width), piece.exists, ends)
+            ptx.store(piece.place, words, self.x_width * self.target_size)
 
     def _write(self, target: Int64, corner: tuple[Int32, Int32], tiles: Tiles, shared: Int32) -> None:
         thread, width, size = cute.arch.thread_idx()[0], self.y_width, self.target_size

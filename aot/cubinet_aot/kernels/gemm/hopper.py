@@ -21,13 +21,16 @@ from cubinet_aot.kernels.gemm.epilogue import Epilogue
 from cubinet_aot.kernels.gemm.fragment import Place
 from cubinet_aot.kernels.gemm.operands import Gemm, Operands
 from cubinet_aot.kernels.gemm.pipeline import Cluster, Ring
+from cubinet_aot.kernels.gemm.prefetch import prefetch_weights
 from cubinet_aot.kernels.gemm.producer import Producer
 from cubinet_aot.kernels.gemm.split_k import add_across_cluster
 from cubinet_aot.kernels.gemm.staging import Staging
+from cubinet_aot.kernels.gemm.tiles import Tile
 from cubinet_aot.kernels.gemm.wgmma import MainLoop, Reader
 from cubinet_aot.kernels.gemm.work import Dealer, Work
 
 _KEEP, _STREAM = 0x1000000000000000, 0x12F0000000000000  # L2 policies: evict normally, evict first
+_PREFETCHED_LINES = 384, 256  # with one block on a multiprocessor, and with two; more is slower
 
 
 class HopperGemm(Gemm):
@@ -117,14 +120,17 @@ class HopperGemm(Gemm):
     ) -> None:
         work = work._replace(cluster=self.dealer.cluster(work.cluster))
         warp, lane = cute.arch.make_warp_uniform(cute.arch.warp_idx()), cute.arch.lane_idx()
-        base = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
+        # Adds zero. If the assembler knew that, it would reread the address from a slow register in every step.
+        base = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()) + (warp >> 8)
+        base = cute.arch.make_warp_uniform(base)
         ring = Ring(base + self.memory.ring_barriers, self.design.stages)
         handles = [tma.handle(each) for each in (left, left_edge, right, right_edge, out)]
         maps = tuple([tma.Maps(handles[2 * side], handles[2 * side + 1], edge_heights[side]) for side in range(2)])
 
         if warp == 0:
             if lane < self.design.stages:
-                ring.init(lane, 1 + 32 * self.variant.block_scaled, self.team_warps * work.cluster.sharers)
+                lanes = 32 * self.variant.block_scaled  # of a warp that writes or reads scales: each arrives itself
+                ring.init(lane, 1 + lanes, self.team_warps * (work.cluster.sharers + lanes))
             if lane < self.design.warps:
                 pipeline.init_barrier(base + self.memory.inbox_barriers + lane * 8, 1)
             cute.arch.mbarrier_init_fence()
@@ -155,7 +161,7 @@ class HopperGemm(Gemm):
         reader = Reader(base, member, ring, peer, lane < sharers)
         emit = self._emitter(base + self.memory.staging + warp * self.staging.bytes_per_warp, target, work.operands)
         index, position = (cute.arch.cluster_idx()[0] + team * work.clusters, ring.skip(Int32(0), team * work.k_tiles))
-        cursor, tile = self.dealer.first(index, work)
+        cursor, tile = self.dealer.first(index, work, partial(self._prefetch, team, work))
         while tile.exists:
             place = self.epilogue.place(tile.batch, tile.p + member * 16, tile.q, tile.p_end, tile.q_end)
             preloaded = self.epilogue.preload(place, work.operands.epilogue)
@@ -169,6 +175,14 @@ class HopperGemm(Gemm):
             cursor, tile = self.dealer.find(cursor, index, work)
         if cutlass.const_expr(self.design.store == "tma"):
             cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+    def _prefetch(self, team: Int32, work: Work, tile: Tile) -> None:
+        first, count = self.dealer.k_range(tile, work)
+        k, lines = first * self.tile_k, _PREFETCHED_LINES[self.memory.fits_twice]
+        depth = cutlass.min(count * self.tile_k, work.operands.extents.k - k)
+        prefetch_weights(
+            self, lines, 32 * self.team_warps, work.operands, tile._replace(exists=tile.exists & (team == 0)), k, depth
+        )
 
     def _take_turn(self, team: Int32, follows_a_tile: Boolean) -> None:
         if self.teams == 2:

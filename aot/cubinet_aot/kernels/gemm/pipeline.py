@@ -83,3 +83,7 @@ class Ring:
         """Tell block `rank` that this warp has read the stage."""
         barrier = in_block(self.filled(position) + self.stages * 8, rank)
         ptx.asm("@$1 mbarrier.arrive.shared::cluster.b64 _, [$0];", barrier, when)
+
+    def release_own(self, position: Int32) -> None:
+        """Tell this block that this thread has read the stage."""
+        ptx.asm("mbarrier.arrive.shared::cta.b64 _, [$0];", self.filled(position) + self.stages * 8)

@@ -1,5 +1,6 @@
 """The Hopper main loop: multiplies the stages of one tile as they arrive."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -101,38 +102,45 @@ class MainLoop:
         """The FP8 accumulator drops low bits, so every 128 of K it is added to one in float32."""
         descriptors, ring, totals = self._descriptors(reader), reader.ring, self._registers(self.slabs)
         totals.fill(0)
-        for _ in cutlass.range(k_tiles, unroll=1):
-            ring.wait_until_filled(position)
-            self._promote_stage(totals, *descriptors, reader, position)
-            position = ring.next(position)
+        ring.wait_until_filled(position)
+        for step in cutlass.range(k_tiles, unroll=1):
+            following = ptx.select(step + 1 < k_tiles, ring.next(position), position)
+            self._promote_stage(totals, *descriptors, reader, position, following)
+            position = following
         when_issued()
         return totals
 
     def _promote_stage(
-        self, totals: cute.Tensor, left: cute.Tensor, right: cute.Tensor, reader: Reader, position: Int32
+        self,
+        totals: cute.Tensor,
+        left: cute.Tensor,
+        right: cute.Tensor,
+        reader: Reader,
+        position: Int32,
+        following: Int32,
     ) -> None:
-        stage, sums = reader.ring.stage(position), self._registers(1)
+        """Reads scales and waits for the following stage under the instructions, so only the sums come between two."""
+        ring, stage, sums = reader.ring, reader.ring.stage(position), self._registers(1)
         blocks, count = cute.size(left, mode=[2]) // _INSTRUCTIONS_PER_BLOCK, cute.size(sums)
-        for block in range(blocks):
-            for slab in range(self.slabs):
-                factors = None
+        for block, slab in itertools.product(range(blocks), range(self.slabs)):
+            one_slab = left[None, slab, None, stage]
+            one_slab = cute.make_tensor(
+                one_slab.iterator, cute.select(cute.append(one_slab.layout, cute.make_layout(1)), [0, 2, 1])
+            )
+            steps = range(block * _INSTRUCTIONS_PER_BLOCK, (block + 1) * _INSTRUCTIONS_PER_BLOCK)
+            self._issue(sums, one_slab, right[None, None, None, stage], steps, False)
+            factors, is_last = None, (block, slab) == (blocks - 1, self.slabs - 1)
+            if self.scales:
+                scales = reader.base + self.memory.scales + stage * self.scales.stage_bytes
+                factors = self.scales.factors(scales, block, (slab * self.warps + reader.member) * 16, count)
+            if is_last:
+                ring.wait_until_filled(following)
+            warpgroup.wait_group(0)
+            if is_last:
+                ring.release(position, reader.peer, reader.releases)
                 if self.scales:
-                    scales = reader.base + self.memory.scales + stage * self.scales.stage_bytes
-                    factors = self.scales.factors(scales, block, (slab * self.warps + reader.member) * 16, count)
-                one_slab = left[None, slab, None, stage]
-                one_slab = cute.make_tensor(
-                    one_slab.iterator, cute.select(cute.append(one_slab.layout, cute.make_layout(1)), [0, 2, 1])
-                )
-                steps = range(block * _INSTRUCTIONS_PER_BLOCK, (block + 1) * _INSTRUCTIONS_PER_BLOCK)
-                self._issue(sums, one_slab, right[None, None, None, stage], steps, False)
-                warpgroup.wait_group(0)
-                if (block, slab) == (blocks - 1, self.slabs - 1):
-                    if self.scales:
-                        cute.arch.sync_warp()  # one lane releases the stage, and every lane read its scales
-                    reader.ring.release(position, reader.peer, reader.releases)
-                for i in range(count):
-                    total = totals[slab * count + i]
-                    total = (
-                        ptx.compute("fma.rn.f32", Float32, sums[i], factors[i], total) if factors else total + sums[i]
-                    )
-                    totals[slab * count + i] = total
+                    ring.release_own(position)  # each lane has read scales
+            for i in range(count):
+                total = totals[slab * count + i]
+                total = ptx.compute("fma.rn.f32", Float32, sums[i], factors[i], total) if factors else total + sums[i]
+                totals[slab * count + i] = total

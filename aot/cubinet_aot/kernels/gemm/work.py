@@ -1,5 +1,6 @@
 """How a Hopper GEMM is dealt out to clusters and their blocks."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cutlass
@@ -49,12 +50,13 @@ class Dealer:
     def find(self, cursor: Any, index: Int32, work: Work) -> tuple[Any, Tile]:
         return self.tiles.find(cursor, index, work.order, work.cluster, work.operands.extents, work.operands.groups)
 
-    def first(self, index: Int32, work: Work) -> tuple[Any, Tile]:
-        """Also waits for the previous kernel, as late as it can: groups are read from global memory."""
+    def first(self, index: Int32, work: Work, meanwhile: Callable[[Tile], None] = lambda _: None) -> tuple[Any, Tile]:
+        """Also waits for the previous kernel, after `meanwhile`. Groups are read from memory, so they wait at once."""
         if self.variant.grouped:
             ptx.wait_for_previous_kernel(self.variant.arch)
         found = self.find(self.tiles.cursor(work.operands.groups), index, work)
         if not self.variant.grouped:
+            meanwhile(found[1])
             ptx.wait_for_previous_kernel(self.variant.arch)
         return found
 
