@@ -99,6 +99,9 @@ class Profile:
         if design.swap and design.store == "tma" and artifact.operands["out"].layout == "row":
             per_result = c.transposed_store
         self.finish = m * n * (per_result + c.epilogue * (artifact.epilogue is not None))
+        # What a persistent block spends between its tiles, and any block outside its main loop.
+        self.between = 0.0 if self.is_pingpong else c.tile + self.finish
+        self.last = self.finish * (c.pingpong_tail if self.is_pingpong else 1) + c.lone_setup * (self.occupancy == 1)
         self.drag = m * n * c.part_line * (design.store == "tma" and design.fragment[1] * self.out_size < 128)
         self.exchange = c.split + c.exchange * m * n
         # By their size: how many clusters run at once, at one block for each multiprocessor.
@@ -106,14 +109,23 @@ class Profile:
 
     def floor(self, batches: int, m: int, n: int, k: int) -> float:
         """No cluster costs less. A search skips the artifacts whose floor is above the best so far."""
-        c, line = self.constants, batches * k * self.size
+        c, steps, rest = self.constants, k / self.k, self.last
         busy = batches * self._down(m, self.m) * -(-n // self.n) / self.device.multiprocessors
+        turns = busy / self.occupancy
         if 2 * busy > self.occupancy and not self.artifact.grouped:  # too many tiles to split K, so whole waves
-            busy += (1 - c.idle_gain) * (-busy % 1)
-        math = busy * k / self.k * self.step
-        memory = (line * (m + n) + batches * m * n * self.out_size * c.write) * c.memory / self.device.bandwidth
-        main: float = (math**c.blend + memory**c.blend) ** (1 / c.blend)
-        return c.launch + main + self.finish
+            waves, rest = -(-busy // 1), rest + c.busy_setup
+            busy, turns = waves - c.idle_gain * (waves - busy), waves if self.is_persistent else turns
+        math = busy * steps * self.step + max(turns - 1, 0) * self.between
+        memory = self._memory(batches, m, n, k, self._down(m, self.m * self.max_cluster[0]))
+        p = c.blend
+        main: float = (math**p + (turns * steps * self.step_latency) ** p + memory**p) ** (1 / p)
+        return c.launch + main + rest
+
+    def _memory(self, batches: int, m: int, n: int, k: int, down: float) -> float:
+        c = self.constants
+        rereads = c.reread * (down - 1 if down < 5 else 4) + c.band_reread * (m // BAND_ROWS)
+        moved = k * self.size * (m + n * (1 + rereads)) + m * n * self.out_size * c.write
+        return batches * moved * c.memory / self.device.bandwidth
 
     def _down(self, m: int, height: int) -> float:
         """Rows of tiles. Groups vary around `m`, so theirs is a mean."""
@@ -123,9 +135,9 @@ class Profile:
         """Of A and B, that a cluster reads from L2 in a step. Neighbours that want the same tile share one read."""
         c, (swept, other, count) = self.constants, (width, height, across) if self.sweeps_m else (height, width, down)
         count = min(count, BAND_ROWS / swept, running)
-        near, close = c.neighbours / blocks, c.close_neighbours / blocks
+        near, close = c.neighbours / blocks, max(c.close_neighbours / blocks, 1)
         scattered = swept * count / (count + near) + other * running / (running + near * count)
-        consecutive = swept * min(1, count / close) + other * min(1, max(1 / count, 1 / close))
+        consecutive = swept * count / close + other / count if count < close else swept + other / close
         return scattered + c.closeness * (consecutive - scattered)
 
     def cost(self, batches: int, m: int, n: int, k: int, cluster: tuple[int, int, int]) -> float:
@@ -137,23 +149,18 @@ class Profile:
         # Blocks that share a multiprocessor hide each other's waits; the tiles of a persistent block follow in turn.
         turns = waves if self.is_persistent and split == 1 else -(-waves // self.occupancy)
         math = (waves - c.idle_gain * (waves - full_waves)) * (steps * self.step + self.drag)
+        math, rest = math + (turns - 1) * self.between, self.last + c.busy_setup * (2 * full_waves > self.occupancy)
         if self.is_pingpong:
             math = max(math, waves * (steps * self.step + self.finish * c.pingpong_tail) / 2)
-            rest = self.finish * c.pingpong_tail
-        else:
-            math, rest = math + (turns - 1) * (c.tile + self.finish), self.finish
         if blocks == 1 and waves > 1:
             math *= 1 + c.drift * waves * steps / (waves * steps + _DRIFT_STEPS)
         if split > 1:
             rest += self.exchange * turns + c.launch * (turns - 1)
-        rest += c.busy_setup * (2 * full_waves > self.occupancy) + c.lone_setup * (self.occupancy == 1)
 
-        waiting, line = turns * steps * self.step_latency, batches * k * self.size
+        waiting, memory = turns * steps * self.step_latency, self._memory(batches, m, n, k, down)
         lines = self._l2_lines(height, width, down, across, tiles / waves, blocks)
         l2 = full_waves * steps * self.k * self.size * lines / (sharers * c.l2_rate)
-        reads = line * (m + n * (1 + c.reread * min(down - 1, 4) + c.band_reread * (m // BAND_ROWS)))
-        memory = (reads + batches * m * n * self.out_size * c.write) * c.memory / self.device.bandwidth
-        starved = line * n / self.device.bandwidth * c.saturation * waves / full_waves
+        starved = batches * n * k * self.size / self.device.bandwidth * c.saturation * waves / full_waves
         p = c.blend
         main: float = (math**p + waiting**p + l2**p + memory**p + starved**p) ** (1 / p)
         return c.launch + main + rest + c.cluster * (blocks - 1)
