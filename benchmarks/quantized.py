@@ -25,8 +25,8 @@ def scaled(report: Report, kind: str, phase: str, shapes, **options) -> None:
                 contenders["tensor-scaled"] = lambda launch: torch._scaled_mm(
                     *trial.arguments(launch)[:2], one, one, out_dtype=torch.bfloat16
                 )
-                for i, read in enumerate(floors if n * k >= 16e6 else ()):
-                    contenders[f"floor/{i}"] = partial(trial.with_weights, lambda weights, read=read: read(weights.T))
+            for i, read in enumerate(floors if phase == "decode" and n * k >= 16e6 else ()):
+                contenders[f"floor/{i}"] = partial(trial.with_weights, lambda weights, read=read: read(weights.T))
             report.measure(contenders, trial.launches, kind=kind, phase=phase, m=m, n=n, k=k)
     for peer in ("torch", "tensor-scaled", "floor"):
         report.ratio(f"{kind} {phase}, to {peer}", peer, lambda row: (row["kind"], row["phase"]) == (kind, phase))

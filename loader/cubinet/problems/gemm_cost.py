@@ -3,6 +3,7 @@
 The main loop is bound by the slowest of the tensor cores, the path into each multiprocessor, L2 and memory.
 """
 
+from math import isqrt
 from typing import NamedTuple
 
 from cubinet.device import Device
@@ -45,7 +46,7 @@ class Constants(NamedTuple):
     saturation: float = 0.392  # the share of the multiprocessors that it takes to fill the memory's bandwidth
     idle_gain: float = 0.238  # a part-filled wave runs at higher clocks
     drift: float = 0.193  # lost in a long run, as blocks outside clusters fall out of step and stop sharing L2
-    ragged: float = 0.582  # rows of tiles that a group takes beyond its mean size
+    ragged: float = 0.582  # rows of tiles that a group takes beyond its size, if routing is uneven
     store: float = 2.76e-5  # for each result
     direct_store: float = 4.12e-5
     transposed_store: float = 4.26e-5
@@ -128,8 +129,16 @@ class Profile:
         return batches * moved * c.memory / self.device.bandwidth
 
     def _down(self, m: int, height: int) -> float:
-        """Rows of tiles. Groups vary around `m`, so theirs is a mean."""
-        return max(1, m / height + self.constants.ragged) if self.artifact.grouped else -(-m // height)
+        """Rows of tiles. For groups it is a mean, over even routing and routing that is not."""
+        if not self.artifact.grouped:
+            return -(-m // height)
+        most = self.most_rows(m)
+        even = (-(-most // height) + max(1, -(-(2 * m - most) // height))) / 2
+        return (even + max(1, m / height + self.constants.ragged)) / 2
+
+    def most_rows(self, m: int) -> int:
+        """Even routing leaves most groups within a deviation of their mean."""
+        return m + isqrt(m) if self.artifact.grouped else m
 
     def _l2_lines(self, height: int, width: int, down: float, across: int, running: float, blocks: int) -> float:
         """Of A and B, that a cluster reads from L2 in a step. Neighbours that want the same tile share one read."""

@@ -56,7 +56,7 @@ class GemmRanker:
 
     def _clusters(self, profile: Profile, size: Size) -> Iterator[Cluster]:
         (batches, m, n, k), (most_m, most_n, most_k) = size, profile.max_cluster
-        down, across = -(-m // profile.m), -(-n // profile.n)
+        down, across = -(-profile.most_rows(m) // profile.m), -(-n // profile.n)
         for along_m, along_n in ((1, 1), (2, 1), (1, 2), (2, 2)):
             if along_m > min(most_m, down) or along_n > min(most_n, across):
                 continue
@@ -76,7 +76,8 @@ class GemmRanker:
         # No more clusters than the waves need: the same time for less power, and for less contention.
         clusters = slots if self._mode.grouped else -(-tiles // -(-tiles // slots))
         band = max(1, BAND_ROWS // (width if profile.sweeps_m else height))
-        return Choice(cost, profile.artifact, Schedule(*cluster, clusters, band, int(m <= height)), problem)
+        reads_b_once = int(profile.most_rows(m) <= height)
+        return Choice(cost, profile.artifact, Schedule(*cluster, clusters, band, reads_b_once), problem)
 
     def choices(self, problem: "GemmProblem") -> list[Choice]:
         size, found = _size(problem), []
