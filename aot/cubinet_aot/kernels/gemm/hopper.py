@@ -13,7 +13,7 @@ import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
 from cubinet.schema import Schedule, Variant
-from cubinet_aot.families.hopper_memory import SharedMemory
+from cubinet_aot.families.hopper_memory import CAPACITY, SharedMemory
 from cubinet_aot.kernels import ptx
 from cubinet_aot.kernels.gemm import pipeline, tma
 from cubinet_aot.kernels.gemm.block_scales import BlockScales
@@ -31,6 +31,7 @@ from cubinet_aot.kernels.gemm.work import Dealer, Work
 
 _KEEP, _STREAM = 0x1000000000000000, 0x12F0000000000000  # L2 policies: evict normally, evict first
 _PREFETCHED_LINES = 384, 256  # with one block on a multiprocessor, and with two; more is slower
+_LONG_READ = 48 * 10**6  # bytes of B
 
 
 class HopperGemm(Gemm):
@@ -78,11 +79,23 @@ class HopperGemm(Gemm):
             grid=[blocks * work.clusters, 1, 1],
             block=[self.threads, 1, 1],
             cluster=[blocks, 1, 1],
-            smem=self.shared_memory,
+            smem=self._reserved_memory(work, schedule),
             min_blocks_per_mp=1,
             use_pdl=True,
             stream=stream,
         )
+
+    def _reserved_memory(self, work: Work, schedule: Schedule) -> Int32 | int:
+        """On the host. Enough to keep a long launch at one block on each multiprocessor, if it has no more blocks.
+
+        Behind a kernel that leaves no room, blocks would crowd in twos onto the multiprocessors that free up first.
+        """
+        if not self.memory.fits_twice:
+            return self.shared_memory
+        extents = work.operands.extents
+        weights = Int64(extents.groups) * Int64(self.oriented(extents.p, extents.q)[1]) * Int64(extents.k)
+        spreads = (weights >= _LONG_READ // self.loaders[0].size) & (work.clusters <= schedule.clusters)
+        return cutlass.max(Int32(self.shared_memory), Int32(spreads) * (CAPACITY // 2))
 
     @cute.jit
     def _describe(
