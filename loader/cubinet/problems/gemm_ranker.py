@@ -1,5 +1,6 @@
 """Enumerates the schedules of a GEMM's artifacts, and ranks them by table or by cost."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from operator import itemgetter
@@ -81,10 +82,14 @@ class GemmRanker:
 
     def choices(self, problem: "GemmProblem") -> list[Choice]:
         size, found = _size(problem), []
+        cheapest = self._cheapest(size)
         for id, profile in self._profiles.items():
             handicap = 1 if id in self._asked else 1000
+            # One that the search leaves out is never first, even if a further stage makes it look a little cheaper.
+            least = math.nextafter(cheapest[2], math.inf) if cheapest and profile not in self._rivals else 0
             for cluster in self._clusters(profile, size):
-                found.append(self._choice(problem, size, profile, cluster, profile.cost(*size, cluster) * handicap))
+                cost = max(profile.cost(*size, cluster) * handicap, least)
+                found.append(self._choice(problem, size, profile, cluster, cost))
         return found
 
     def _search(self, size: Size) -> tuple[Profile, Cluster, float] | None:
