@@ -17,6 +17,7 @@ MAX_RANK = 8  # axes of a copy
 SCALE_BLOCK = 128  # elements along K, and along N for B, that share a block scale
 RUN_RANK = 3  # axes along one side of a transposed tile
 SECTOR = 32  # the fewest bytes that move between L2 and memory
+Count = Annotated[int, Meta(ge=1)]
 
 Layout = Literal["row", "column", "any"]
 Precision = Literal["full", "tf32", "fast"]  # "fast" leaves FP8 sums in the tensor core's accumulator
@@ -40,11 +41,11 @@ class Operand(Struct, frozen=True):
 class Design(Struct, frozen=True, omit_defaults=True):
     """How an artifact does its work. GEMM extents are in (M, N, K) order."""
 
-    tile: tuple[Annotated[int, Meta(ge=1)], ...]
+    tile: tuple[Count, ...]
     schedule: str
     warps: int  # those that compute; a producer warp is extra
     stages: int = 1
-    cluster: tuple[int, int, int] = (1, 1, 1)  # the most blocks a plan may cluster along each axis
+    cluster: tuple[Count, Count, Count] = (1, 1, 1)  # the most blocks a plan may cluster along each axis
     swap: bool = False  # computes the transposed product, so that N fills the instruction's rows
     store: Literal["direct", "staged", "tma"] = "direct"
     fragment: tuple[int, int] = (0, 0)  # the (M, N) piece of `out` that a warp finishes in one step
