@@ -1,4 +1,4 @@
-"""GEMMs that TMA cannot take as they are, and the warp-level family on aligned ones, beside cuBLAS."""
+"""GEMMs that TMA cannot take as they are, float32, and the warp-level family on aligned ones, beside cuBLAS."""
 
 import torch
 
@@ -19,6 +19,23 @@ def vocabularies(report: Report) -> None:
     report.ratio("unaligned N, to the nearest aligned N", "aligned", lambda row: True)
 
 
+def float32_layers(report: Report) -> None:
+    """Routers of expert models, which often stay in float32, and two plain layers."""
+    for kind, tf32 in (("float32 layers", False), ("TF32 layers", True)):
+        torch.backends.cuda.matmul.allow_tf32 = tf32
+        for n, k in ((256, 7168), (128, 2048), (8, 4096), (3072, 768), (4096, 4096)):
+            for m in (1, 16, 64, 256, 2048):
+                trial = Trial(Case("", (n, k), m, dtype="float32"))
+
+                def ours(launch: int) -> None:
+                    x, weight, _ = trial.arguments(launch)
+                    report.kernels.gemm(x, weight.T, out=trial.out, tf32=tf32)
+
+                report.measure({"cublas": trial.peers()[0], "cubinet": ours}, trial.launches, kind=kind, m=m, n=n, k=k)
+        report.ratio(f"{kind}, to cuBLAS", "cublas", lambda row: row["kind"] == kind)
+    torch.backends.cuda.matmul.allow_tf32 = False
+
+
 def product(report: Report, kind: str, a: torch.Tensor, b: torch.Tensor, ours=None) -> None:
     (m, k), n = a.shape, b.shape[1]
     out, ours = torch.empty(m, n, dtype=a.dtype, device="cuda"), ours or report.kernels.gemm
@@ -29,6 +46,7 @@ def product(report: Report, kind: str, a: torch.Tensor, b: torch.Tensor, ours=No
 if __name__ == "__main__":
     report = Report("unaligned", __doc__)
     vocabularies(report)
+    float32_layers(report)
     for m, n, k in ((16, 4096, 4096), (64, 256, 256), (256, 1024, 1024), (1024, 4096, 1024), (4096, 4096, 4096)):
         product(report, "odd K", random((m, k + 1), "bfloat16"), random((n, k + 1), "bfloat16").T)
         offset = random((m * k + 1,), "bfloat16")[1:].view(m, k)

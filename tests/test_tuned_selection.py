@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import torch
 
 import cubinet
 from cubinet.device import Device
@@ -54,6 +55,15 @@ def test_batch_invariance_keeps_one_family_and_never_splits_k(shipped):
     for n, k in [(768, 3072), (4096, 14336), (50257, 768), (1000, 1001)]:
         plans = [kernels.plan("linear", meta(m, k), meta(n, k), arch="sm_90") for m in (1, 7, 64, 300, 5000)]
         assert len({plan.artifact.family for plan in plans}) == 1 and {plan.schedule.split for plan in plans} == {1}
+
+
+def test_batch_invariance_keeps_one_precision(shipped):
+    kernels = shipped("default", "quantized", batch_invariant=True)
+    a, b, one = meta(40, 512, dtype=torch.float32), meta(256, 512, dtype=torch.float32).T, meta(dtype=torch.float32)
+    assert {plan.artifact.precision for plan in kernels.plans("gemm", a, b, tf32=True, arch="sm_90")} == {"tf32"}
+    a, b = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn)
+    plans = kernels.plans("scaled_gemm", a, b, one, one, fast_accumulate=True, arch="sm_90")
+    assert {plan.artifact.precision for plan in plans} == {"fast"}
 
 
 def test_the_short_search_finds_what_the_full_ranking_does(shipped):

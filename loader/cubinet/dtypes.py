@@ -44,3 +44,7 @@ def copied_as(source: str, target: str) -> tuple[str, str]:
     """The dtypes of the artifacts that serve a copy. Without a cast only the width matters."""
     bits = f"uint{8 * ITEMSIZE[source]}"
     return (bits, bits) if source == target else (source, target)
+
+
+def uses_tensor_cores(dtype: str, precision: str) -> bool:
+    return dtype != "float32" or precision == "tf32"

@@ -174,7 +174,7 @@ class Kernels(Launcher):
         for each in self.catalog.artifacts():
             if wanted in (each.id, each.name):
                 reasons = problem.refusals(each) if each.op == problem.op else [f"it is for {each.op}"]
-                reason = device.refusal(each) or next(iter(reasons), "batch_invariant leaves out its family")
+                reason = device.refusal(each) or next(iter(reasons), "batch_invariant leaves it out")
                 raise NoKernelError(f"{each.name} cannot serve this {problem}: {reason}")
         raise ArgumentError(f"no bundle has an artifact {wanted!r}")
 

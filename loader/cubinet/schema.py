@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Raw, Struct
 
-from cubinet.dtypes import FLOATS
+from cubinet.dtypes import FLOATS, uses_tensor_cores
 
 FORMAT_VERSION = 1
 INDEX_FILE = "index.json"
@@ -170,6 +170,11 @@ class Variant(Struct, frozen=True, kw_only=True, omit_defaults=True):
         if self.signature:
             return custom_group(self.signature.name)
         return group_name(self.op, self.operands["src" if self.op == "copy" else "a"].dtype, self.operands["out"].dtype)
+
+    @property
+    def uses_tensor_cores(self) -> bool:
+        """Of a GEMM."""
+        return uses_tensor_cores(self.operands["a"].dtype, self.precision)
 
 
 class Resources(Struct, frozen=True):

@@ -6,7 +6,7 @@ from cubinet.bundle import Catalog
 from cubinet.device import Device
 from cubinet.dtypes import copied_as
 from cubinet.errors import NoKernelError
-from cubinet.problems.base import Choice, Problem, Ranker
+from cubinet.problems.base import Choice, Problem, Ranker, adds_alike
 from cubinet.schema import Artifact, group_name
 from cubinet.traffic import toml_table
 
@@ -43,8 +43,8 @@ class Selector:
         other, moved = alternative
         extra = len(other.repacked) * _REPACK_LAUNCH + 1.5 * moved / device.bandwidth
         indirect = [choice._replace(cost=choice.cost + extra) for choice in found(other)]
-        if self.batch_invariant and indirect and indirect[0].artifact.family != direct[0].artifact.family:
-            # Which is cheaper depends on M, and families may round differently.
+        if self.batch_invariant and indirect and not adds_alike(indirect[0].artifact, direct[0].artifact):
+            # Which is cheaper depends on M.
             direct = []
         return sorted(direct + indirect, key=_cost)
 

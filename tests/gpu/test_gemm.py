@@ -57,6 +57,29 @@ def test_float32_keeps_full_precision_unless_tf32_is_allowed(default):
     assert errors[0] < 1e-6 and 1e-5 < errors[1] < 1e-3
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_float32_keeps_every_bit_and_every_infinity(default, layout):
+    a = normal(70, 520, dtype=torch.float32) * torch.logspace(-44, 30, 520, device="cuda")
+    order = torch.randperm(520, device="cuda")
+    b = laid_out(torch.eye(520, device="cuda")[:, order], layout)
+    a[3, 7], a[40, 519] = torch.inf, torch.nan
+    expected = a[:, order]
+    expected[[3, 40]] = torch.nan
+    expected[3, order == 7] = torch.inf
+    plans = default.plans("gemm", a, b)
+    assert {plan.artifact.family for plan in plans} == {"hopper", "warp"}
+    for plan in plans:
+        torch.testing.assert_close(plan(a, b), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_tf32_rounds_its_inputs_to_the_nearest(default):
+    a, b = torch.full((70, 64), 1 - 2**-13, device="cuda"), torch.eye(64, device="cuda").T
+    plans = [plan for plan in every_artifact(default, "gemm", a, b, tf32=True) if plan.artifact.precision == "tf32"]
+    assert {plan.artifact.family for plan in plans} == {"hopper", "warp"}
+    for plan in plans:
+        assert (plan(a, b, tf32=True) == 1).all(), plan.artifact.name
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.float16])
 @pytest.mark.parametrize("layouts", [*itertools.product(LAYOUTS, repeat=2)], ids="-".join)
 def test_warp_family_at_narrow_and_wide_access(kernels, dtype, layouts):

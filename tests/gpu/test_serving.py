@@ -133,13 +133,18 @@ def test_the_entry_checks_tensors_for_any_caller(default):
             module["launch"](wrong, b, out, *rest)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(("n", "k"), [(768, 3072), (4096, 4096), (1003, 520)])
-def test_batch_invariance(n, k):
+def test_batch_invariance(n, k, dtype):
     kernels = cubinet.load(DEFAULT, batch_invariant=True)
-    x, weight, bias = normal(4200, k), normal(n, k, scale=k**-0.5), normal(n)
+    x, weight, bias = normal(4200, k, dtype=dtype), normal(n, k, dtype=dtype, scale=k**-0.5), normal(n, dtype=dtype)
+    row_major = weight.T.contiguous()
     calls = [
         lambda x: kernels.linear(x, weight),
         lambda x: kernels.linear(x, weight, bias, activation="silu", residual=x[:, :1]),
+        lambda x: kernels.gemm(x, weight.T, tf32=True),
+        lambda x: kernels.gemm(x, row_major, tf32=True),
+        lambda x: kernels.gemm(x, row_major),
     ]
     calls += [lambda x: kernels.gated_linear(x, weight)] * (n % 2 == 0)
     for call in calls:

@@ -22,19 +22,25 @@ _MOST_ACCUMULATORS = 192  # registers for each thread
 
 def variants(request: GemmRequest) -> Iterator[Variant]:
     require(request.arch == "sm_90a", "needs sm_90a")
-    require(request.dtype != "float32", "takes 16-bit and 8-bit inputs")
     require(request.alignment in (None, 16), "needs 16-byte aligned inputs")
     request, layouts = completed(request), (request.a_layout, request.b_layout)
     require("any" not in layouts, "needs row- or column-major inputs")
-    require(ITEMSIZE[request.dtype] == 2 or layouts == ("row", "column"), "needs 8-bit A row-major and B column-major")
+    if not request.uses_tensor_cores:
+        require(request.a_layout == "row", "needs float32 A row-major")
+    elif ITEMSIZE[request.dtype] != 2:
+        require(layouts == ("row", "column"), "needs 8-bit and TF32 A row-major and B column-major")
     require(not is_gated(request) or request.b_layout == "column", "gates only a column-major B")
     shapes = [shape for shape in default_shapes(request) if request.schedule in (None, shape.schedule)]
     if request.tile:
         m, n = request.tile[:2]
         is_narrow = m < 64 or (m == 64 and (request.cluster or ())[2:] == (8,))
+        is_narrow |= not request.uses_tensor_cores
         other = narrow(m, n, 1, 227) if is_narrow else Shape(m, n, request.schedule or "cooperative")
         other = other._replace(cluster=(*other.cluster[:2], 1)) if request.grouped else other
-        shapes = [shape for shape in shapes if shape[:2] == (m, n)] or [other]
+        shapes = [shape for shape in shapes if shape[:2] == (m, n)]
+        # The warp family builds float32 too, so a tile that may spill here must be asked for.
+        require(shapes or request.family or request.dtype != "float32", 'has other float32 tiles if family = "hopper"')
+        shapes = shapes or [other]
     return those_possible(shapes, partial(_variant, request))
 
 
@@ -53,6 +59,9 @@ def _design(request: Any, shape: Shape) -> tuple[Design, int]:
     accumulators, step = p * q // (32 * team_warps) + promotes * q // 2, 8 if is_narrow else 16
 
     require(p in (64, 128, 192, 256), f"needs the tile's {names[0]} to be 64, 128, 192 or 256")
+    if not request.uses_tensor_cores:
+        require(m <= 64 and n in (64, 128), "needs a float32 tile's M to be at most 64, and its N 64 or 128")
+        require(cluster[:2] == (1, 1), "clusters float32 only along K")
     require(q % step == 0 and q <= 256, f"needs the tile's {names[1]} to be a multiple of {step} up to 256")
     require(k * size in (_LINE, 2 * _LINE, 4 * _LINE), "needs the tile's K to span 128, 256 or 512 bytes")
     require(accumulators <= _MOST_ACCUMULATORS, f"has too few registers for a {m} × {n} tile")

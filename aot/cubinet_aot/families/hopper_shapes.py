@@ -34,9 +34,17 @@ _PREFILL = [Shape(128, 224), Shape(128, 256), Shape(256, 160)]
 _PREFILL += [Shape(128, n, "pingpong") for n in (96, 128, 160, 192)]
 # Swapped, for an M that multiples of 128 would round up by much.
 _UNEVEN = [_splitting(96, 64), *(_splitting(m, 128) for m in (80, 96, 112, 144, 160, 176, 208))]
+# Float32 at full precision is always swapped, and multiplies too slowly to gain from shared loads.
+_FLOAT32 = [*_DECODE, narrow(48, 128, 1, 227), narrow(64, 128, 1, 227)]
+_TF32 = [*_DECODE, _splitting(64, 64, 2), _splitting(64, 128), _splitting(128, 128)]
+_TF32 += [Shape(128, 256), Shape(128, 128, "pingpong")]
 
 
 def default_shapes(request: GemmRequest) -> list[Shape]:
+    if not request.uses_tensor_cores:
+        return _FLOAT32
+    if request.precision == "tf32":
+        return _TF32
     if request.grouped:
         decode = [shape._replace(cluster=(1, 1, 1)) for shape in _DECODE]
         largest = Shape(256, 128) if request.scaling == "block" else Shape(128, 256)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from cubinet.dtypes import uses_tensor_cores
 from cubinet.schema import Graph, Precision, Variant
 
 
@@ -37,6 +38,10 @@ class GemmRequest(NamedTuple):
     cluster: tuple[int, ...] | None = None
     stages: int | None = None
     schedule: str | None = None
+
+    @property
+    def uses_tensor_cores(self) -> bool:
+        return uses_tensor_cores(self.dtype, self.precision)
 
 
 class CopyRequest(NamedTuple):

@@ -48,8 +48,7 @@ def _variant(request: Any, tile: tuple[int, ...]) -> Variant:
     )
     require(k * size in (64, 128, 256), "needs the tile's K to span 64, 128 or 256 bytes")
     require(request.a_layout != "column" or m * size >= 64, "needs a taller tile for column-major A")
-    uses_tensor_cores = request.dtype != "float32" or request.precision == "tf32"
-    per_warp = 64 * 64 if uses_tensor_cores and alignment == 16 and not transposes_slowly else 64 * 32
+    per_warp = 64 * 64 if request.uses_tensor_cores and alignment == 16 and not transposes_slowly else 64 * 32
     warps = max(4, m * n // per_warp)
     require(warps <= 8, f"has too few registers for a {m} × {n} tile")
     require(min(m, n) * k * size >= 32 * warps * alignment, "needs a larger tile for this access width")

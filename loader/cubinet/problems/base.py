@@ -121,3 +121,8 @@ class Problem(ABC):
 def check_writable(view: View, name: str) -> None:
     if overlaps_itself(view):
         raise ArgumentError(f"{name} overlaps itself: its shape is {view.shape} and its strides are {view.strides}")
+
+
+def adds_alike(first: Artifact, second: Artifact) -> bool:
+    """Whether they give the same bits, whatever their tiles, as long as K is not split."""
+    return (first.family, first.precision) == (second.family, second.precision)

@@ -116,7 +116,7 @@ class GemmProblem(Problem):
         return [reason for reason in reasons if reason]
 
     def ranker(self, artifacts: Sequence[Artifact], device: Device, *, batch_invariant: bool) -> Ranker:
-        return GemmRanker(artifacts, device, self.traits.mode, batch_invariant=batch_invariant)
+        return GemmRanker(artifacts, device, self.traits, batch_invariant=batch_invariant)
 
     @property
     def tuning_key(self) -> str:

@@ -13,6 +13,7 @@ from cubinet.schema import Artifact
 _SHARED_MEMORY = 228 * 1024
 _MMA_SYNC_RATE = 1.9e6  # the most that a multiprocessor reaches without its generation's own instructions
 _FMA_RATE = 0.15e6
+_SCATTERED_LOAD = 3e-4  # for each element, where a warp's lanes all read different lines
 _DRIFT_STEPS = 2000  # after which half of the drift has set in
 BAND_ROWS = 2048  # of the tiles that are swept together
 # By cluster size: the share of the multiprocessors that clusters can fill, since none may span two groups of them.
@@ -26,6 +27,8 @@ class Constants(NamedTuple):
     busy_setup: float = 0.23  # more, if the blocks take over half of the room that there is for them
     lone_setup: float = 0.19  # more, if none can start beside those of the kernel before
     tensor_cores: float = 1.01  # times the time at the device's rate
+    fma_rate: float = 1.75e5  # float32 multiply-adds in a multiprocessor
+    fma_reads: float = 1.7  # reading the weights costs as much as this many more rows
     shared_rate: float = 3.1e5  # bytes through a multiprocessor's shared memory
     lone_step: float = 0.0167  # for each stage, if no other warpgroup fills the gaps
     promotion: float = 1.03e-6  # for each accumulator, in each 128 of K
@@ -67,7 +70,10 @@ CONSTANTS = Constants()
 class Profile:
     """What is known of an artifact's speed before the problem is."""
 
-    def __init__(self, artifact: Artifact, device: Device, constants: Constants = CONSTANTS) -> None:
+    def __init__(
+        self, artifact: Artifact, device: Device, constants: Constants = CONSTANTS, *, k_major: tuple[bool, bool]
+    ) -> None:
+        """`k_major` says whether the call's A and B are contiguous along K."""
         design, operand, c = artifact.design, artifact.operands["a"], constants
         self.artifact, self.device, self.constants = artifact, device, c
         self.m, self.n, self.k = m, n, k = design.tile
@@ -82,13 +88,20 @@ class Profile:
         line, rows = k * self.size, n if design.swap else m
         work, self.loaded = m * n * line / 2, (m + n) * line
         if design.schedule == "tiled":
-            is_exact = operand.dtype == "float32" and artifact.precision == "full"
-            math = m * n * k / _FMA_RATE if is_exact else work / min(device.rate, _MMA_SYNC_RATE)
+            math = (
+                work / min(device.rate, _MMA_SYNC_RATE)
+                if artifact.uses_tensor_cores
+                else max(m, 32) * n * k / _FMA_RATE
+            )
             self.step = max(math, 3 * self.loaded / c.shared_rate) + self.loaded / operand.alignment * 6e-5
+            if operand.layout == "any":
+                self.step += (m * (not k_major[0]) + n * (not k_major[1])) * k * _SCATTERED_LOAD
             self.step_latency = c.latency / (design.stages - 1) + self.step / 2
         else:
             shared = (rows // 64 * (64 + m + n - rows) * line + self.loaded) / c.shared_rate
             math = work / device.rate * c.tensor_cores / (1 + design.two_cta)
+            if not artifact.uses_tensor_cores:
+                math = (m + c.fma_reads) * n * k / c.fma_rate
             is_lone, promotes = design.warps == 4, operand.dtype in FLOAT8 and artifact.precision == "full"
             promotion = c.promotion * m * n * 8 / design.warps + c.lone_promotion * is_lone
             self.step = (math**8 + (shared * self.is_persistent) ** 8) ** 0.125 + c.lone_step * is_lone
@@ -110,17 +123,27 @@ class Profile:
 
     def floor(self, batches: int, m: int, n: int, k: int) -> float:
         """No cluster costs less. A search skips the artifacts whose floor is above the best so far."""
-        c, steps, rest = self.constants, k / self.k, self.last
-        busy = batches * self._down(m, self.m) * -(-n // self.n) / self.device.multiprocessors
-        turns = busy / self.occupancy
-        if 2 * busy > self.occupancy and not self.artifact.grouped:  # too many tiles to split K, so whole waves
-            waves, rest = -(-busy // 1), rest + c.busy_setup
-            busy, turns = waves - c.idle_gain * (waves - busy), waves if self.is_persistent else turns
-        math = busy * steps * self.step + max(turns - 1, 0) * self.between
-        memory = self._memory(batches, m, n, k, self._down(m, self.m * self.max_cluster[0]))
-        p = c.blend
-        main: float = (math**p + (turns * steps * self.step_latency) ** p + memory**p) ** (1 / p)
-        return c.launch + main + rest
+        if self.artifact.grouped:
+            return 0  # there are few of these
+        c, steps, most = self.constants, k / self.k, self.max_cluster
+        busy = batches * -(-m // self.m) * -(-n // self.n) / self.device.multiprocessors
+        memory = self._memory(batches, m, n, k, -(-m // (self.m * most[0]))) ** c.blend
+        if 2 * busy > self.occupancy:  # too many tiles to split K, so whole waves
+            waves = -(-busy // 1)
+            turns = waves if self.is_persistent else busy / self.occupancy
+            return self._least(busy, waves, turns, steps, memory) + c.busy_setup
+        whole = self._least(busy, 1, 1, steps, memory)
+        if most[2] == 1:
+            return whole
+        share = 1 / min(most[2], self.occupancy // busy)
+        return min(whole, self._least(busy, share, share, steps, memory) + self.exchange + c.cluster)
+
+    def _least(self, busy: float, waves: float, turns: float, steps: float, memory: float) -> float:
+        """`memory` is already raised to the norm's power."""
+        c = self.constants
+        math = (waves - c.idle_gain * (waves - busy)) * steps * self.step + (turns > 1) * (turns - 1) * self.between
+        main: float = (math**c.blend + (turns * steps * self.step_latency) ** c.blend + memory) ** (1 / c.blend)
+        return c.launch + main + self.last
 
     def _memory(self, batches: int, m: int, n: int, k: int, down: float) -> float:
         c = self.constants

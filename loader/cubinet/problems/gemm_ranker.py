@@ -7,12 +7,12 @@ from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from cubinet.device import Device
-from cubinet.problems.base import Choice
+from cubinet.problems.base import Choice, adds_alike
 from cubinet.problems.gemm_cost import BAND_ROWS, Profile
 from cubinet.schema import Artifact, Schedule, Tuned
 
 if TYPE_CHECKING:
-    from cubinet.problems.gemm import GemmProblem, Mode
+    from cubinet.problems.gemm import GemmProblem, Traits
 
 _SPLITS = (2, 3, 4, 6, 8)
 _MOST_BLOCKS = 8  # in a cluster
@@ -32,12 +32,14 @@ def _size(problem: "GemmProblem") -> Size:
 
 
 class GemmRanker:
-    def __init__(self, artifacts: Sequence[Artifact], device: Device, mode: "Mode", *, batch_invariant: bool) -> None:
-        profiles = [Profile(artifact, device) for artifact in artifacts]
+    def __init__(
+        self, artifacts: Sequence[Artifact], device: Device, traits: "Traits", *, batch_invariant: bool
+    ) -> None:
+        mode, k_major = traits.mode, (traits.a.row > 0, traits.b.column > 0)
+        profiles = [Profile(artifact, device, k_major=k_major) for artifact in artifacts]
         if batch_invariant and profiles:
-            # Within a family every tile adds in the same order, as long as K is not split.
-            family = min(profiles, key=lambda each: each.step / (each.m * each.n * each.k)).artifact.family
-            profiles = [each for each in profiles if each.artifact.family == family]
+            fastest = min(profiles, key=lambda each: each.step / (each.m * each.n * each.k)).artifact
+            profiles = [each for each in profiles if adds_alike(each.artifact, fastest)]
         self._mode, self._may_reorder = mode, not batch_invariant
         self._profiles = {profile.artifact.id: profile for profile in profiles}
         # A precision that was asked for comes first, whatever it costs.

@@ -18,16 +18,18 @@ from cubinet_aot.kernels import ptx
 from cubinet_aot.kernels.gemm import pipeline, tma
 from cubinet_aot.kernels.gemm.block_scales import BlockScales
 from cubinet_aot.kernels.gemm.epilogue import Epilogue
+from cubinet_aot.kernels.gemm.fma import FmaLoop
 from cubinet_aot.kernels.gemm.fragment import Place
 from cubinet_aot.kernels.gemm.operands import Gemm, Operands
-from cubinet_aot.kernels.gemm.pipeline import Cluster, Ring
+from cubinet_aot.kernels.gemm.pipeline import Cluster, Reader, Ring
 from cubinet_aot.kernels.gemm.prefetch import prefetch_weights
 from cubinet_aot.kernels.gemm.producer import Producer
 from cubinet_aot.kernels.gemm.split_k import add_across_cluster
 from cubinet_aot.kernels.gemm.staging import Staging
 from cubinet_aot.kernels.gemm.tiles import Tile
-from cubinet_aot.kernels.gemm.wgmma import MainLoop, Reader
+from cubinet_aot.kernels.gemm.wgmma import MainLoop
 from cubinet_aot.kernels.gemm.work import Dealer, Work
+from cubinet_aot.kernels.numeric import TYPES
 
 _KEEP, _STREAM = 0x1000000000000000, 0x12F0000000000000  # L2 policies: evict normally, evict first
 _PREFETCHED_LINES = 384, 256  # with one block on a multiprocessor, and with two; more is slower
@@ -42,14 +44,19 @@ class HopperGemm(Gemm):
         self.team_warps = design.warps // self.teams
         self.memory = SharedMemory(variant)
         self.shared_memory = self.memory.size
+        types = [cutlass.TFloat32 if variant.precision == "tf32" else TYPES[x.dtype] for x in (self.left, self.right)]
         self.loaders = (
-            tma.TileLoader(self.left.dtype, self.tile_p, self.tile_k, k_major=self.left_k_major, gated=gated[0]),
-            tma.TileLoader(self.right.dtype, self.tile_q, self.tile_k, k_major=self.right_k_major, gated=gated[1]),
+            tma.TileLoader(types[0], self.tile_p, self.tile_k, k_major=self.left_k_major, gated=gated[0]),
+            tma.TileLoader(types[1], self.tile_q, self.tile_k, k_major=self.right_k_major, gated=gated[1]),
         )
         self.dealer = Dealer(self)
         self.scales = BlockScales(self, self.memory.scale_bytes) if variant.block_scaled else None
         self.producer = Producer(self, self.dealer, self.memory, self.loaders, self.scales)
-        self.main_loop = MainLoop(variant, self.loaders, self.team_warps, self.scales)
+        self.main_loop: FmaLoop | MainLoop
+        if variant.uses_tensor_cores:
+            self.main_loop = MainLoop(variant, self.loaders, self.team_warps, self.scales)
+        else:
+            self.main_loop = FmaLoop(self.loaders, self.memory)
         self.epilogue = Epilogue(variant, self.main_loop.slabs, self.tile_q, 16 * self.team_warps)
         self.staging = Staging(
             self.out.dtype,
@@ -59,8 +66,7 @@ class HopperGemm(Gemm):
             transposed=not self.epilogue.q_is_contiguous,
         )
         # Taking registers from the producer needs it to be a whole warpgroup.
-        accumulators = (self.main_loop.slabs + self.main_loop.promotes) * self.tile_q // 2
-        self.reallocates = design.warps > 4 and accumulators > 64
+        self.reallocates = design.warps > 4 and self.main_loop.registers > 64
         self.registers = (40, 232) if variant.grouped or variant.block_scaled else (24, 240)
         self.threads = 32 * (design.warps + (4 if self.reallocates else 1 + variant.block_scaled))
 
@@ -142,8 +148,8 @@ class HopperGemm(Gemm):
 
         if warp == 0:
             if lane < self.design.stages:
-                lanes = 32 * self.variant.block_scaled  # of a warp that writes or reads scales: each arrives itself
-                ring.init(lane, 1 + lanes, self.team_warps * (work.cluster.sharers + lanes))
+                writers = 1 + 32 * self.variant.block_scaled  # each lane that loads scales arrives itself
+                ring.init(lane, writers, self.team_warps * self.main_loop.releases(work.cluster))
             if lane < self.design.warps:
                 pipeline.init_barrier(base + self.memory.inbox_barriers + lane * 8, 1)
             cute.arch.mbarrier_init_fence()

@@ -87,3 +87,13 @@ class Ring:
     def release_own(self, position: Int32) -> None:
         """Tell this block that this thread has read the stage."""
         ptx.asm("mbarrier.arrive.shared::cta.b64 _, [$0];", self.filled(position) + self.stages * 8)
+
+
+class Reader(NamedTuple):
+    """A consumer warp. Each block that loads a share of a stage hears of its release from one lane."""
+
+    base: Int32
+    member: Int32  # its number among the warps that share a tile
+    ring: Ring
+    peer: Int32
+    releases: Boolean

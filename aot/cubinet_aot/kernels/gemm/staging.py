@@ -12,7 +12,7 @@ from cubinet.dtypes import ITEMSIZE
 from cubinet_aot.kernels import ptx
 from cubinet_aot.kernels.gemm import tma
 from cubinet_aot.kernels.gemm.fragment import Fragment, Matrix
-from cubinet_aot.kernels.numeric import element, to_words
+from cubinet_aot.kernels.numeric import TYPES, element, to_words
 
 ROWS = 16
 
@@ -32,7 +32,7 @@ class Staging:
     def describe(self, out: Matrix, batches: Int32, rows: Int32, columns: Int32) -> tma.TensorMap:
         extents, box = (*self._inner_first(rows, columns), batches), (*self._inner_first(ROWS, self.columns), 1)
         strides = self._inner_first(out.p_stride, out.q_stride)[1], out.batch_stride
-        return tma.describe(out.address, self.size, extents, strides, box)
+        return tma.describe(out.address, TYPES[self.dtype], extents, strides, box)
 
     def _swizzled(self, row: Any, byte: Any) -> Int32:
         offset = row * self.pitch + byte

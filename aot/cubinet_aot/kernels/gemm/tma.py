@@ -9,30 +9,28 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.experimental.cuda import tensor_map as maps
 from cutlass.experimental.cuda.tensor_map import TensorMap as TensorMap
 
-from cubinet.dtypes import ITEMSIZE
 from cubinet_aot.kernels import ptx
 from cubinet_aot.kernels.entry import ceil_div
 from cubinet_aot.kernels.gemm.fragment import Matrix
-from cubinet_aot.kernels.numeric import TYPES
 
 LINE = 128  # bytes in a row of the widest swizzle
-_BITS = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: cutlass.Uint32}
+_BITS = {8: cutlass.Uint8, 16: cutlass.Uint16, 32: cutlass.Uint32}
 _SWIZZLES = {32: maps.TensorMapSwizzle.s32b, 64: maps.TensorMapSwizzle.s64b, 128: maps.TensorMapSwizzle.s128b}
 
 
 def describe(
-    address: Int64, size: int, extents: Sequence[Any], strides: Sequence[Int64], box: Sequence[Any]
+    address: Int64, element: Any, extents: Sequence[Any], strides: Sequence[Int64], box: Sequence[Any]
 ) -> TensorMap:
     """On the host. Axes go from the contiguous one outwards; `strides`, in bytes, leave that one out."""
     # The stride of an axis with one element is never used, and may be anything.
     units = [(stride >> 4) * Int64(extent > 1) for extent, stride in zip(extents[1:], strides, strict=True)]
     return maps.create_tensor_map_tiled(
         address,
-        _BITS[size],
+        element if element is cutlass.TFloat32 else _BITS[element.width],  # TMA rounds to it; WGMMA would truncate
         extents,
         units,
         box,
-        swizzle=_SWIZZLES[box[0] * size],
+        swizzle=_SWIZZLES[box[0] * element.width // 8],
         l2_promotion=maps.TensorMapL2Promotion.l2_256b,
     )
 
@@ -72,9 +70,9 @@ class TileLoader:
     of every box and multicast it. With `gated`, the two halves of the operand's rows alternate in eights.
     """
 
-    def __init__(self, dtype: str, rows: int, depth: int, *, k_major: bool, gated: bool) -> None:
-        self.dtype, self.rows, self.depth, self.k_major, self.gated = dtype, rows, depth, k_major, gated
-        self.size = ITEMSIZE[dtype]
+    def __init__(self, element: Any, rows: int, depth: int, *, k_major: bool, gated: bool) -> None:
+        self.element, self.rows, self.depth, self.k_major, self.gated = element, rows, depth, k_major, gated
+        self.size: int = element.width // 8
         self.width = LINE // self.size
         self.height, self.boxes = (rows, depth // self.width) if k_major else (depth, rows // self.width)
         self.bytes = rows * depth * self.size
@@ -94,11 +92,11 @@ class TileLoader:
             extents, box = [depth, rows] if self.k_major else [rows, depth], [height]
             strides = [matrix.p_stride if self.k_major else matrix.q_stride]
         strides.append(matrix.batch_stride)
-        return describe(matrix.address, self.size, [*extents, batches], strides, [self.width, *box, 1])
+        return describe(matrix.address, self.element, [*extents, batches], strides, [self.width, *box, 1])
 
     def tiles(self, address: Int32, stages: int) -> cute.Tensor:
         """The stages in shared memory, as (rows, depth, stage)."""
-        kinds, element = warpgroup.SmemLayoutAtomKind, TYPES[self.dtype]
+        kinds, element = warpgroup.SmemLayoutAtomKind, self.element
         atom = warpgroup.make_smem_layout_atom(kinds.K_SW128 if self.k_major else kinds.MN_SW128, element)
         layout = cute.tile_to_shape(atom, (self.rows, self.depth, stages), (0, 1, 2) if self.k_major else (1, 0, 2))
         pointer = cute.make_ptr(element, address, cutlass.AddressSpace.smem, assumed_align=1024)

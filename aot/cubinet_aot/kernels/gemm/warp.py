@@ -44,7 +44,6 @@ class WarpGemm(Gemm):
         self.stage_bytes = self.tiles[0].bytes + self.tiles[1].bytes
         self.shared_memory = design.stages * self.stage_bytes
         self.steps = self.tile_k * self.tiles[0].size // STEP
-        self.uses_tensor_cores = self.left.dtype != "float32" or variant.precision == "tf32"
         self.block_size = 2 if variant.accumulator == "float16" else 4  # registers for a 16 × 8 block
         self.register_type = Float32 if variant.accumulator == "float32" else Int32
         self.epilogue = Epilogue(variant, self.rows // 16, self.columns, 16)
@@ -78,7 +77,7 @@ class WarpGemm(Gemm):
         registers = cute.make_rmem_tensor((self.block_size, self.columns // 8, self.rows // 16), self.register_type)
         registers.fill(0)
         ptx.wait_for_previous_kernel(self.variant.arch)
-        if cutlass.const_expr(self.uses_tensor_cores):
+        if cutlass.const_expr(self.variant.uses_tensor_cores):
             self.multiply(registers, sources, base, corner, k_tiles)
         else:
             self.multiply_exactly(registers, sources, base, corner, k_tiles)

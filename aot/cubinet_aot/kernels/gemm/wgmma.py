@@ -2,10 +2,10 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
 
@@ -13,21 +13,18 @@ from cubinet.schema import SCALE_BLOCK, Variant
 from cubinet_aot.families.hopper_memory import SharedMemory, promotes
 from cubinet_aot.kernels import ptx
 from cubinet_aot.kernels.gemm.block_scales import BlockScales
-from cubinet_aot.kernels.gemm.pipeline import Ring
+from cubinet_aot.kernels.gemm.pipeline import Cluster, Reader
 from cubinet_aot.kernels.gemm.tma import TileLoader
 from cubinet_aot.kernels.numeric import TYPES
 
 _INSTRUCTIONS_PER_BLOCK = SCALE_BLOCK // 32
 
 
-class Reader(NamedTuple):
-    """A consumer warp. Each block that loads a share of a stage hears of its release from one lane."""
+class _TF32(warpgroup.MmaF16BF16Op):
+    """The compiler has this instruction, but the DSL has no class for it."""
 
-    base: Int32
-    member: Int32  # its number among the warps that share a tile
-    ring: Ring
-    peer: Int32
-    releases: Boolean
+    def _verify(self) -> None:
+        """The base class would insist on 16-bit types."""
 
 
 class MainLoop:
@@ -37,11 +34,20 @@ class MainLoop:
         self.loaders, self.warps, self.scales, self.memory = loaders, warps, scales, SharedMemory(variant)
         self.accumulator, self.promotes = TYPES[str(variant.accumulator)], promotes(variant)
         self.slabs = loaders[0].rows // (16 * warps)
+        self.registers = (self.slabs + self.promotes) * loaders[1].rows // 2
+
+    def releases(self, cluster: Cluster) -> Int32:
+        """How often a warp releases a stage: once for each sharer, and once for each lane that reads scales."""
+        return cluster.sharers + 32 * bool(self.scales)
 
     def _mma(self) -> cute.TiledMma:
         left, right = self.loaders
-        types, modes = (TYPES[left.dtype], TYPES[right.dtype]), (left.major_mode, right.major_mode)
-        return make_trivial_tiled_mma(*types, *modes, self.accumulator, (self.warps // 4, 1, 1), (64, right.rows))
+        types, modes = (left.element, right.element), (left.major_mode, right.major_mode)
+        groups = self.warps // 4, 1, 1
+        if left.element is cutlass.TFloat32:
+            operation = _TF32(left.element, Float32, (64, right.rows, 8), warpgroup.OperandSource.SMEM, *modes)
+            return cute.make_tiled_mma(cute.make_mma_atom(operation), groups)
+        return make_trivial_tiled_mma(*types, *modes, self.accumulator, groups, (64, right.rows))
 
     def _registers(self, slabs: int) -> cute.Tensor:
         shape = self._mma().partition_shape_C((slabs * 16 * self.warps, self.loaders[1].rows))
