@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._C import _increment_version
 from torch._C._dynamo.guards import TensorGuards, _empty_strided_cuda  # type: ignore[attr-defined]
+from torch.autograd import forward_ad
 
 from cubinet import ffi
 from cubinet.bundle import Catalog
@@ -59,6 +60,13 @@ def _check_apart(problem: Problem, written: int, other: int, distance: int) -> N
         raise ArgumentError(f"{problem.names[written]} overlaps {problem.names[other]}")
 
 
+def _refuse_tangents(names: Sequence[str], tensors: Sequence[Any]) -> None:
+    """A result without a tangent would count as having a derivative of zero."""
+    for name, tensor in zip(names, tensors, strict=False):
+        if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise ArgumentError(f"{name} has a forward-mode tangent, which this call cannot carry; detach it")
+
+
 def _repacked(tensor: torch.Tensor, how: Repack, copy: Copy) -> torch.Tensor:
     target = tensor.new_empty_strided(how.shape, how.strides)
     if how.source_strides is None:
@@ -100,6 +108,8 @@ class Binding:
         def launch(tensors: Sequence[Any], scalars: Sequence[Any]) -> torch.Tensor | None:
             out, a, b = tensors[0], tensors[1], tensors[2]
             if not (is_alike(a, b) if out is None else is_alike(out, a, b)) or (tracked and torch.is_grad_enabled()):
+                return None
+            if forward_ad._current_level >= 0:
                 return None
             if out is None:
                 out = allocate()
@@ -151,6 +161,8 @@ class Binding:
                 return None
             if tracked and torch.is_grad_enabled():
                 raise ArgumentError(f"{tracked} {GRAD_REFUSAL}")
+            if forward_ad._current_level >= 0:
+                _refuse_tangents(problem.names, tensors)
             for first, second, low, high in neighbours:
                 if low < addresses[second] - addresses[first] < high:
                     _check_apart(problem, present[first], present[second], addresses[second] - addresses[first])

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import cubinet
 import cubinet.launcher
@@ -44,6 +45,18 @@ def test_what_autograd_would_record_is_refused(default):
         assert_close(default.linear(x, weight), x.double() @ weight.double().T)
     with pytest.raises(cubinet.ArgumentError, match=r"weight requires grad.*no_grad"):
         default.linear(x, weight)
+
+
+def test_a_tangent_is_refused_not_dropped(default):
+    x, weight = normal(8, 256), normal(128, 256)
+    expected = default.linear(x, weight)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, x)
+        with pytest.raises(cubinet.ArgumentError, match="x has a forward-mode tangent"):
+            default.linear(dual, weight)
+        assert torch.equal(default.linear(dual.detach(), weight), expected)
+        with torch.inference_mode():
+            assert torch.equal(default.linear(x.clone(), weight), expected)
 
 
 def test_tensors_without_usable_memory_are_refused(default):

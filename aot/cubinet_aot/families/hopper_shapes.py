@@ -48,7 +48,7 @@ def default_shapes(request: GemmRequest) -> list[Shape]:
     if request.grouped:
         decode = [shape._replace(cluster=(1, 1, 1)) for shape in _DECODE]
         largest = Shape(256, 128) if request.scaling == "block" else Shape(128, 256)
-        return [*decode, Shape(64, 128), Shape(128, 128), Shape(128, 192), largest]
+        return [*decode, Shape(64, 64, lines=2), Shape(64, 128), Shape(128, 128), Shape(128, 192), largest]
     if request.dtype in FLOAT8 and request.precision == "full":
         # A second set of accumulators leaves no room for the largest tiles.
         return [*_DECODE, *_MIDDLE, Shape(256, 128)]

@@ -65,14 +65,14 @@ class Constants(NamedTuple):
 
 
 CONSTANTS = Constants()
+# Fitted apart. A group's tiles run side by side, so more of B's rereads hit L2.
+GROUPED_CONSTANTS = Constants(launch=2.53, l2_rate=3.6e4, write=1.27, reread=0.13, store=4.46e-5, cluster=0, blend=5.73)
 
 
 class Profile:
     """What is known of an artifact's speed before the problem is."""
 
-    def __init__(
-        self, artifact: Artifact, device: Device, constants: Constants = CONSTANTS, *, k_major: tuple[bool, bool]
-    ) -> None:
+    def __init__(self, artifact: Artifact, device: Device, constants: Constants, *, k_major: tuple[bool, bool]) -> None:
         """`k_major` says whether the call's A and B are contiguous along K."""
         design, operand, c = artifact.design, artifact.operands["a"], constants
         self.artifact, self.device, self.constants = artifact, device, c

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from cubinet.device import Device
 from cubinet.problems.base import Choice, adds_alike
-from cubinet.problems.gemm_cost import BAND_ROWS, Profile
+from cubinet.problems.gemm_cost import BAND_ROWS, CONSTANTS, GROUPED_CONSTANTS, Profile
 from cubinet.schema import Artifact, Schedule, Tuned
 
 if TYPE_CHECKING:
@@ -36,7 +36,8 @@ class GemmRanker:
         self, artifacts: Sequence[Artifact], device: Device, traits: "Traits", *, batch_invariant: bool
     ) -> None:
         mode, k_major = traits.mode, (traits.a.row > 0, traits.b.column > 0)
-        profiles = [Profile(artifact, device, k_major=k_major) for artifact in artifacts]
+        constants = GROUPED_CONSTANTS if mode.grouped else CONSTANTS
+        profiles = [Profile(artifact, device, constants, k_major=k_major) for artifact in artifacts]
         if batch_invariant and profiles:
             fastest = min(profiles, key=lambda each: each.step / (each.m * each.n * each.k)).artifact
             profiles = [each for each in profiles if adds_alike(each.artifact, fastest)]
