@@ -1,4 +1,4 @@
-"""The Hopper GEMM: persistent blocks in which one warp loads by TMA and the others run WGMMA.
+"""The Hopper GEMM: persistent blocks in which one warp loads by TMA and the others multiply.
 
 In the cooperative schedule the consumer warpgroups share each tile. In ping-pong they take tiles in
 turn, so that one's epilogue runs under the other's main loop.

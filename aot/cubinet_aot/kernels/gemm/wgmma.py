@@ -1,4 +1,4 @@
-"""The Hopper main loop: multiplies the stages of one tile as they arrive."""
+"""The Hopper main loop on the tensor cores: multiplies the stages of one tile as they arrive."""
 
 import itertools
 from collections.abc import Callable
