@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.limits import copy_dense
 from benchmarks.report import Report
-from cubinet_aot.timing import copies_for, launches_for
+from cubinet_aot.tune.timing import copies_for, launches_for
 
 SIZES = [2**16, 2**20, 2**24, 2**28, 2**30]
 LARGE, COMPILED_SIZE = 2**28, 2**28

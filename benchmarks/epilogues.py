@@ -4,8 +4,8 @@ import torch
 from torch.nn import functional
 
 from benchmarks.report import LINEAR_SHAPES, SHAPES, Report
-from cubinet_aot.samples import Trial
-from cubinet_aot.workload import Case
+from cubinet_aot.manifest.workload import Case
+from cubinet_aot.tune.samples import Trial
 
 COMPILED = [(2048, (6144, 1024)), (2048, (6144, 4096))]
 

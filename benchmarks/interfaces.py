@@ -11,10 +11,10 @@ import torch
 from benchmarks.epilogues import bias_gelu, gate
 from benchmarks.host import call_times
 from benchmarks.report import Report
-from cubinet import torch_ops
-from cubinet.operations import Recorder
-from cubinet_aot import output
-from cubinet_aot.samples import random
+from cubinet.ops.methods import Recorder
+from cubinet.torch import operators as torch_ops
+from cubinet_aot.cli import output
+from cubinet_aot.tune.samples import random
 
 SIZES = {"small": (5, 640, 896), "large": (1800, 5120, 2560)}
 IN_A_GRAPH = 16  # calls, so that the graph's own guards count for little

@@ -5,8 +5,8 @@ from functools import partial
 import cubinet
 from benchmarks.limits import readers
 from benchmarks.report import LINEAR_SHAPES, SHAPES, Report
-from cubinet_aot.samples import Trial
-from cubinet_aot.workload import Case
+from cubinet_aot.manifest.workload import Case
+from cubinet_aot.tune.samples import Trial
 
 # Layers of Gemma 2 9B, Phi-3 mini, Qwen3 32B (two-way parallel), Llama 3.2 1B and BERT large. None is tuned.
 OTHER_SHAPES = [

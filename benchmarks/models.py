@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import cubinet
-from cubinet_aot.timing import time_interleaved
+from cubinet_aot.tune.timing import time_interleaved
 
 PROMPT, CONTEXT = 128, 256
 

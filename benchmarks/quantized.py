@@ -6,9 +6,9 @@ import torch
 
 from benchmarks.limits import readers
 from benchmarks.report import LINEAR_SHAPES, SHAPES, Report
-from cubinet_aot.samples import Trial, random
-from cubinet_aot.timing import launches_for
-from cubinet_aot.workload import Case
+from cubinet_aot.manifest.workload import Case
+from cubinet_aot.tune.samples import Trial, random
+from cubinet_aot.tune.timing import launches_for
 
 FP8 = "float8_e4m3fn"
 PHASES = {"decode": SHAPES["m"]["decode"], "prefill": SHAPES["m"]["prefill"]}

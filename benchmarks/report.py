@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import cubinet
-from cubinet_aot.timing import time_interleaved
+from cubinet_aot.tune.timing import time_interleaved
 
 SHAPES = json.loads(Path(__file__).with_name("shapes.json").read_text())
 LINEAR_SHAPES = [tuple(shape) for shapes in SHAPES["linear"].values() for shape in shapes]

@@ -20,11 +20,12 @@ import msgspec
 import psutil
 
 import cubinet
-from cubinet.problems.view import View
-from cubinet.schema import CUBIN_FILE, LIBRARY_FILE, META_FILE, Artifact, Resources, sha256
-from cubinet_aot import output, pool, store
-from cubinet_aot.build import DEFAULT_TIMEOUT, build
-from cubinet_aot.plan import plan
+from cubinet.format.schema import CUBIN_FILE, LIBRARY_FILE, META_FILE, Artifact, Resources, sha256
+from cubinet.format.view import View
+from cubinet_aot.build import pool, store
+from cubinet_aot.build.builder import DEFAULT_TIMEOUT, build
+from cubinet_aot.build.plan import plan
+from cubinet_aot.cli import output
 
 Figures = dict[str, float]
 PER_EPILOGUE = 100

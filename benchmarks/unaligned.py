@@ -3,9 +3,9 @@
 import torch
 
 from benchmarks.report import SHAPES, Report
-from cubinet_aot.samples import Trial, random
-from cubinet_aot.timing import launches_for
-from cubinet_aot.workload import Case
+from cubinet_aot.manifest.workload import Case
+from cubinet_aot.tune.samples import Trial, random
+from cubinet_aot.tune.timing import launches_for
 
 
 def vocabularies(report: Report) -> None:

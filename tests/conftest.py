@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cubinet
-from cubinet_aot import pool
+from cubinet_aot.build import pool
 from tests.support import DATA, FAKE_WORKER, MANIFESTS, PYTHONPATH, Project, gemm_entry, synthetic_bundle, write
 
 GPU_TESTS = Path(__file__).parent / "gpu"

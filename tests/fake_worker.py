@@ -6,8 +6,8 @@ import sys
 
 import msgspec
 
-from cubinet.schema import CUBIN_FILE, LIBRARY_FILE, META_FILE, Artifact, Resources, sha256
-from cubinet_aot.job import Job, Outcome
+from cubinet.format.schema import CUBIN_FILE, LIBRARY_FILE, META_FILE, Artifact, Resources, sha256
+from cubinet_aot.build.job import Job, Outcome
 
 
 def answer(job):

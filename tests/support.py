@@ -14,8 +14,9 @@ from unittest import mock
 import msgspec
 import torch
 
-from cubinet.schema import Artifact, Resources, Toolchain, sha256
-from cubinet_aot import identity, manifest, store
+from cubinet.format.schema import Artifact, Resources, Toolchain, sha256
+from cubinet_aot.build import identity, store
+from cubinet_aot.manifest import expansion as manifest
 
 ROOT = Path(__file__).parents[1]
 MANIFESTS, DATA = ROOT / "manifests", ROOT / "tests/data"
@@ -104,7 +105,7 @@ class Result(NamedTuple):
 
 def command(*arguments):
     """Runs `cubinet` in this process."""
-    from cubinet_aot import cli  # a GPU host imports this module too, and need not have typer
+    from cubinet_aot.cli import commands as cli  # a GPU host imports this module too, and need not have typer
 
     out, err, status = io.StringIO(), io.StringIO(), 0
     with mock.patch.object(sys, "argv", ["cubinet", *map(str, arguments)]), redirect_stdout(out), redirect_stderr(err):
@@ -153,7 +154,8 @@ def run_python(code, *arguments, path=PYTHONPATH):
 
 def start_command(*arguments, **options):
     """`cubinet` as a process of its own, on the fake worker."""
-    code = f"from cubinet_aot import cli, pool; pool.WORKER = {FAKE_WORKER!r}; cli.run()"
+    code = f"from cubinet_aot.build import pool; pool.WORKER = {FAKE_WORKER!r}\n"
+    code += "from cubinet_aot.cli import commands; commands.run()"
     return subprocess.Popen([sys.executable, "-P", "-c", code, *arguments], **options)
 
 

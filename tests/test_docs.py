@@ -7,8 +7,9 @@ import pytest
 
 from cubinet.epilogue.built_in import BUILT_IN
 from cubinet.epilogue.operations import OPERATIONS
-from cubinet_aot import manifest, workload
-from cubinet_aot.manifest_values import KEYS
+from cubinet_aot.manifest import expansion as manifest
+from cubinet_aot.manifest import workload
+from cubinet_aot.manifest.values import KEYS
 from tests.support import PAGES, ROOT, code_blocks, write
 
 

@@ -10,7 +10,7 @@ from tests.support import ROOT
 OPEN = """
 import importlib.util, sys
 import cubinet
-from cubinet.problems.view import View
+from cubinet.format.view import View
 
 x = View.dense((64, 64), "bfloat16")
 print(cubinet.__file__.startswith(sys.prefix), len(cubinet.load(sys.argv[1]).find("linear", x, x, arch="sm_90")))

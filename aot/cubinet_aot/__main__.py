@@ -7,7 +7,7 @@ def main() -> None:
     # Names and units need not be ASCII, whatever the locale.
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
-        from cubinet_aot.cli import run
+        from cubinet_aot.cli.commands import run
 
         run()
     except ModuleNotFoundError as error:

@@ -1,8 +1,8 @@
 """Launch prebuilt GEMM and copy kernels, with no compiler. Start with `load`."""
 
 from cubinet.errors import ArgumentError, BundleError, Error, NoKernelError
+from cubinet.format.schema import Artifact
 from cubinet.kernels import Kernels, Plan, accelerate, load
-from cubinet.schema import Artifact
 
 __all__ = [
     "ArgumentError",

@@ -9,11 +9,11 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 from torch.fx import Graph, Node
 from torch.nn import functional
 
-from cubinet import torch_ops
-from cubinet.dtypes import dtype_name
 from cubinet.errors import ArgumentError
+from cubinet.format.dtypes import dtype_name
+from cubinet.format.view import View
 from cubinet.kernels import Kernels
-from cubinet.problems.view import View
+from cubinet.torch import operators as torch_ops
 
 _ACTIVATIONS = {
     functional.relu: "relu",

@@ -11,17 +11,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
-from cubinet.bundle import Bundle, Catalog
-from cubinet.device import Device
-from cubinet.dtypes import dtype_name
 from cubinet.errors import ArgumentError, BundleError, NoKernelError
-from cubinet.launcher import LAUNCHERS, Launch, Launcher, late
-from cubinet.operations import DESCRIBERS, Call, Recorder
-from cubinet.problems.base import Choice, Problem
-from cubinet.schema import Artifact
-from cubinet.selection import Selector
-from cubinet.tensors import gpu_of
-from cubinet.traffic import Counts, Log, Seen, Stats
+from cubinet.format.bundle import Bundle, Catalog
+from cubinet.format.dtypes import dtype_name
+from cubinet.format.schema import Artifact
+from cubinet.ops.methods import DESCRIBERS, Call, Recorder
+from cubinet.runtime.launcher import LAUNCHERS, Launch, Launcher, late
+from cubinet.runtime.traffic import Counts, Log, Seen, Stats
+from cubinet.selection.device import Device
+from cubinet.selection.problem import Choice, Problem
+from cubinet.selection.selector import Selector
+from cubinet.torch.tensors import gpu_of
 
 _KINDS = {**dict.fromkeys(DESCRIBERS, "gemm"), "copy": "copy", "run": "custom"}
 _logger = logging.getLogger("cubinet")
@@ -75,7 +75,7 @@ class Kernels(Launcher):
 
     def _observe(self, call: Call, problem: Problem, gpu: int | None) -> Device:
         """Tell each recording of a call, and return the device that it is on."""
-        device = late("gpu").describe_gpu(gpu)
+        device = late("torch.gpu").describe_gpu(gpu)
         for log in self._logs:
             log.add(Seen(call.op, call.options, problem, device))
         return device
@@ -92,17 +92,17 @@ class Kernels(Launcher):
             if (kind := (problem.traits, device)) not in self._warned:
                 self._warned.add(kind)
                 _logger.warning("running in torch, because %s", miss)
-            return late("launch").in_torch(call, problem, gpu, self.catalog), tally
+            return late("torch.binding").in_torch(call, problem, gpu, self.catalog), tally
 
     def _launches_of(
         self, call: Call, problem: Problem, choice: Choice | None, gpu: int | None
     ) -> tuple[Iterator[Launch], list[int]]:
-        binding = late("launch").Binding(problem, choice, gpu, self.catalog, self._repack)
+        binding = late("torch.binding").Binding(problem, choice, gpu, self.catalog, self._repack)
         return binding.launches(call.tensors), self._counts.tally(f"{call.op}: {problem}", is_hit=True)
 
     def _repack(self, source: Any, target: Any) -> None:
         """By the bundle's own copy if it has one, which is several times faster than torch's."""
-        if self._selector.copies(dtype_name(source.dtype), late("gpu").describe_gpu(source.get_device())):
+        if self._selector.copies(dtype_name(source.dtype), late("torch.gpu").describe_gpu(source.get_device())):
             self.copy(source, out=target)
         else:
             target.copy_(source)
@@ -186,13 +186,13 @@ class Kernels(Launcher):
 
     def device(self) -> Device:
         """The current GPU, as selection sees it."""
-        return late("gpu").describe_gpu(None)
+        return late("torch.gpu").describe_gpu(None)
 
     def preload(self) -> int:
         """Check and load now every artifact that the current GPU can run. Returns how many."""
         usable = self.find(arch=self.device())
         for artifact in usable:
-            late("ffi").entry(artifact, self.catalog)
+            late("runtime.ffi").entry(artifact, self.catalog)
         return len(usable)
 
     def _inspect(self, op: Any, args: Any, kwargs: Any, arch: str | Device | None) -> tuple[Call, Problem, Device]:
@@ -203,7 +203,7 @@ class Kernels(Launcher):
         problem = self._describe(call)
         if arch is not None:
             return call, problem, _named(arch)
-        return call, problem, late("gpu").describe_gpu(gpu_of(call.tensors, problem, real=False))
+        return call, problem, late("torch.gpu").describe_gpu(gpu_of(call.tensors, problem, real=False))
 
 
 def _operation(op: Any) -> Any:
@@ -253,4 +253,4 @@ def load(
 
 def accelerate(model: Any, kernels: Kernels) -> Any:
     """Send the model's linear layers through `kernels` whenever autograd is off. Returns what was taken and left."""
-    return late("models").accelerate(model, kernels)
+    return late("torch.accelerate").accelerate(model, kernels)

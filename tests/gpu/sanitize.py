@@ -17,7 +17,7 @@ from tests.gpu.support import DEFAULT, EXTRA
 PROCESSES, MOST_IN_A_PROCESS = 10, 22
 RUN = """
 import sys, cubinet
-from cubinet_aot.qualify import qualify
+from cubinet_aot.verify.qualify import qualify
 kernels = cubinet.load(*sys.argv[1:3])
 for artifact in kernels.find(where=lambda each: each.id in sys.argv):
     assert qualify(kernels, artifact) == []

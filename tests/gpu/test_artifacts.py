@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from cubinet_aot.qualify import qualify
+from cubinet_aot.verify.qualify import qualify
 from tests.gpu.support import DEFAULT, run_python
 
 PARTS = 16

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cubinet
-from cubinet.dtypes import ITEMSIZE
+from cubinet.format.dtypes import ITEMSIZE
 from tests.gpu.support import bits, every_artifact
 
 DTYPES = [getattr(torch, name) for name in ITEMSIZE]

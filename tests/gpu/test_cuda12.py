@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cubinet
-from cubinet_aot.qualify import qualify_all
+from cubinet_aot.verify.qualify import qualify_all
 from tests.gpu.support import DEFAULT, ROOT, run_python, small_integers
 
 BUNDLE, LIBRARIES = ROOT / "build/cuda12/bundle", ROOT / "build/cuda12/lib"

@@ -10,7 +10,7 @@ import torch
 from torch.autograd import forward_ad
 
 import cubinet
-import cubinet.launcher
+import cubinet.runtime.launcher
 from tests.gpu.support import DEFAULT, assert_close, normal, run_python, small_integers
 
 
@@ -110,7 +110,7 @@ def test_the_first_call_of_a_forked_process_is_captured_with_no_side_effects():
 
 
 def test_the_launch_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(cubinet.launcher, "MAX_LAUNCHES", 8)
+    monkeypatch.setattr(cubinet.runtime.launcher, "MAX_LAUNCHES", 8)
     kernels, x, weight = cubinet.load(DEFAULT), small_integers(40, 64), small_integers(64, 64)
     for m in [*range(1, 40)] * 2:
         assert torch.equal(kernels.linear(x[:m], weight), x[:m] @ weight.T)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cubinet
-from cubinet_aot.manifest import expand
+from cubinet_aot.manifest.expansion import expand
 from tests.calls import CALLS
 from tests.gpu.support import DEFAULT, EXTRA, normal
 

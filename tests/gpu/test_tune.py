@@ -1,9 +1,10 @@
 import pytest
 
 import cubinet
-from cubinet_aot import custom, tune, tuning_files
 from cubinet_aot.errors import BuildError
-from cubinet_aot.workload import Case
+from cubinet_aot.manifest import custom, tuning_files
+from cubinet_aot.manifest.workload import Case
+from cubinet_aot.tune import tuner as tune
 from tests.gpu.support import ROOT
 
 CASES = [

@@ -4,10 +4,10 @@ from cubinet_aot.families import copy, hopper, operators, warp
 from cubinet_aot.families.request import Family
 
 FAMILIES = {
-    "hopper": Family("gemm", "cubinet_aot.kernels.gemm.hopper:HopperGemm", hopper.variants),
-    "warp": Family("gemm", "cubinet_aot.kernels.gemm.warp:WarpGemm", warp.variants),
+    "hopper": Family("gemm", "cubinet_aot.kernels.gemm.sm90.kernel:HopperGemm", hopper.variants),
+    "warp": Family("gemm", "cubinet_aot.kernels.gemm.sm80.kernel:WarpGemm", warp.variants),
     "operators": Family(
-        "gemm", "cubinet_aot.kernels.gemm.operators:OperatorsGemm", operators.variants, operators.fingerprint
+        "gemm", "cubinet_aot.kernels.gemm.sm100.operators:OperatorsGemm", operators.variants, operators.fingerprint
     ),
     "rows": Family("copy", "cubinet_aot.kernels.copy.rows:RowCopy", copy.rows),
     "transpose": Family("copy", "cubinet_aot.kernels.copy.transpose:TransposeCopy", copy.transposes),

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from itertools import product
 
-from cubinet.dtypes import FLOAT8, FLOATS, ITEMSIZE, copied_as
-from cubinet.schema import Design, Operand, Variant
+from cubinet.format.dtypes import FLOAT8, FLOATS, ITEMSIZE, copied_as
+from cubinet.format.schema import Design, Operand, Variant
 from cubinet_aot.families.request import CopyRequest, require
 
 _WARPS = 8

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
-from cubinet.dtypes import FLOAT8, FLOATS, default_accumulator, product_dtype
 from cubinet.epilogue.built_in import BUILT_IN
-from cubinet.schema import Design, Graph, Operand, Variant
+from cubinet.format.dtypes import FLOAT8, FLOATS, default_accumulator, product_dtype
+from cubinet.format.schema import Design, Graph, Operand, Variant
 from cubinet_aot.families.request import GemmRequest, Unsupported, require
 
 Shape = TypeVar("Shape")

@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from cubinet.dtypes import FLOAT8, ITEMSIZE
 from cubinet.epilogue.built_in import is_users
-from cubinet.schema import Design, Operand, Variant
+from cubinet.format.dtypes import FLOAT8, ITEMSIZE
+from cubinet.format.schema import Design, Operand, Variant
 from cubinet_aot.families.gemm import completed, fragment_columns, gemm_variant, is_gated, those_possible
 from cubinet_aot.families.hopper_memory import CAPACITY, SharedMemory
 from cubinet_aot.families.hopper_shapes import Shape, default_shapes, narrow

@@ -1,7 +1,7 @@
 """Where things lie in a Hopper GEMM's shared memory. Planning and the kernel both use it."""
 
-from cubinet.dtypes import FLOAT8, ITEMSIZE
-from cubinet.schema import SCALE_BLOCK, Variant
+from cubinet.format.dtypes import FLOAT8, ITEMSIZE
+from cubinet.format.schema import SCALE_BLOCK, Variant
 
 CAPACITY = 227 * 1024
 _STAGING_PER_WARP = 4096

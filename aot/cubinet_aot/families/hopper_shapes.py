@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cubinet.dtypes import FLOAT8, ITEMSIZE
+from cubinet.format.dtypes import FLOAT8, ITEMSIZE
 from cubinet_aot.families.gemm import is_gated
 from cubinet_aot.families.request import GemmRequest
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
-from cubinet.schema import Design, Operand, Variant, sha256
+from cubinet.format.schema import Design, Operand, Variant, sha256
 from cubinet_aot.errors import BuildError
 from cubinet_aot.families.gemm import completed, gemm_variant
 from cubinet_aot.families.request import GemmRequest, require

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from cubinet.dtypes import uses_tensor_cores
-from cubinet.schema import Graph, Precision, Variant
+from cubinet.format.dtypes import uses_tensor_cores
+from cubinet.format.schema import Graph, Precision, Variant
 
 
 class Unsupported(Exception):

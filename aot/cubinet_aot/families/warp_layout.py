@@ -1,6 +1,6 @@
 """How the warp-level GEMM spreads a tile over its warps. Planning and the kernel both use it."""
 
-from cubinet.schema import Design
+from cubinet.format.schema import Design
 
 
 def warp_grid(design: Design) -> tuple[int, int]:

@@ -7,9 +7,9 @@ import cutlass
 from cutlass import Int64, cute
 from cutlass.cute.runtime import make_fake_stream
 
-from cubinet.schema import Variant
-from cubinet_aot.kernels.entry import fake_tensor
-from cubinet_aot.kernels.numeric import TYPES
+from cubinet.format.schema import Variant
+from cubinet_aot.kernels.common.entry import fake_tensor
+from cubinet_aot.kernels.common.numeric import TYPES
 
 
 class CustomKernel:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from cubinet.epilogue import Choice, Column, Full, Row, Scalar, epilogue, gelu, gelu_tanh, if_given, relu, silu, switch
-from cubinet.schema import Graph
+from cubinet.format.schema import Graph
 
 _BIAS = Row("input", optional=True)
 _ACTIVATION = Choice("none", "relu", "gelu", "gelu_tanh", "silu")

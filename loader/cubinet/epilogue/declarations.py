@@ -5,9 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from cubinet.dtypes import FLOATS, dtype_name
 from cubinet.epilogue.tracing import Epilogue, EpilogueError
-from cubinet.schema import Extent, Port
+from cubinet.format.dtypes import FLOATS, dtype_name
+from cubinet.format.schema import Extent, Port
 
 
 class _Written(NamedTuple):

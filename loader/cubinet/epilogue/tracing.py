@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from cubinet.epilogue.operations import OPERATIONS
 from cubinet.errors import Error
-from cubinet.schema import Graph, Node, Port
+from cubinet.format.schema import Graph, Node, Port
 
 
 class EpilogueError(Error):

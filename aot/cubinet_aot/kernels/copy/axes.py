@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Int32, Int64, cute
 
-from cubinet.schema import Axis
-from cubinet_aot.kernels.entry import Divisor
+from cubinet.format.schema import Axis
+from cubinet_aot.kernels.common.entry import Divisor
 
 
 class Axes(NamedTuple):

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Int32, Int64, cute
 from cutlass.cute.runtime import make_fake_stream
 
-from cubinet.dtypes import ITEMSIZE
-from cubinet.schema import Operand, Variant
-from cubinet_aot.kernels import ptx
-from cubinet_aot.kernels.entry import fake_tensor
-from cubinet_aot.kernels.numeric import element, to_floats, to_words
+from cubinet.format.dtypes import ITEMSIZE
+from cubinet.format.schema import Operand, Variant
+from cubinet_aot.kernels.common import ptx
+from cubinet_aot.kernels.common.entry import fake_tensor
+from cubinet_aot.kernels.common.numeric import element, to_floats, to_words
 
 
 class Ends(NamedTuple):

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
-from cubinet.schema import MAX_RANK, Variant
-from cubinet_aot.kernels import ptx
+from cubinet.format.schema import MAX_RANK, Variant
+from cubinet_aot.kernels.common import ptx
+from cubinet_aot.kernels.common.entry import Divisor
+from cubinet_aot.kernels.common.numeric import element, join
 from cubinet_aot.kernels.copy.axes import Axes, locate
 from cubinet_aot.kernels.copy.base import Copy, Ends
-from cubinet_aot.kernels.entry import Divisor
-from cubinet_aot.kernels.numeric import element, join
 
 _BATCH = 8
 Placement = Callable[[Int32], Int32]

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
-from cubinet.schema import MAX_RANK, Axis, Variant
-from cubinet_aot.kernels import ptx
+from cubinet.format.schema import MAX_RANK, Axis, Variant
+from cubinet_aot.kernels.common import ptx
+from cubinet_aot.kernels.common.entry import Divisor
+from cubinet_aot.kernels.common.numeric import join
 from cubinet_aot.kernels.copy.axes import Axes, locate, split
 from cubinet_aot.kernels.copy.base import Copy, Ends
-from cubinet_aot.kernels.entry import Divisor
-from cubinet_aot.kernels.numeric import join
 
 
 class Rows(NamedTuple):

@@ -7,13 +7,13 @@ cut at its own sector boundaries: a tile reads one sector's worth of rows early,
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
-from cubinet.dtypes import ITEMSIZE
-from cubinet.schema import SECTOR, Variant
-from cubinet_aot.kernels import ptx
+from cubinet.format.dtypes import ITEMSIZE
+from cubinet.format.schema import SECTOR, Variant
+from cubinet_aot.kernels.common import ptx
+from cubinet_aot.kernels.common.numeric import join
 from cubinet_aot.kernels.copy.axes import locate
 from cubinet_aot.kernels.copy.base import Ends
 from cubinet_aot.kernels.copy.transpose import Piece, Tiles, TransposeCopy
-from cubinet_aot.kernels.numeric import join
 
 _LANES = 8  # along each row of the destination
 

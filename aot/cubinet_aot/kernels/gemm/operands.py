@@ -7,11 +7,11 @@ import cutlass
 from cutlass import Int32, Int64, cute
 from cutlass.cute.runtime import make_fake_stream
 
-from cubinet.dtypes import ITEMSIZE
-from cubinet.schema import Schedule, Variant
-from cubinet_aot.kernels.entry import fake_tensor
-from cubinet_aot.kernels.gemm.epilogue import Epilogue, EpilogueArguments
-from cubinet_aot.kernels.gemm.fragment import Matrix
+from cubinet.format.dtypes import ITEMSIZE
+from cubinet.format.schema import Schedule, Variant
+from cubinet_aot.kernels.common.entry import fake_tensor
+from cubinet_aot.kernels.gemm.epilogue.finish import Epilogue, EpilogueArguments
+from cubinet_aot.kernels.gemm.epilogue.fragment import Matrix
 
 
 class Extents(NamedTuple):

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Int32
 
-from cubinet_aot.kernels import ptx
-from cubinet_aot.kernels.entry import Divisor
+from cubinet_aot.kernels.common import ptx
+from cubinet_aot.kernels.common.entry import Divisor
 
 
 class TileOrder(NamedTuple):

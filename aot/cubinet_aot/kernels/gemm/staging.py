@@ -8,11 +8,11 @@ from typing import Any
 import cutlass
 from cutlass import Int32, Int64, cute
 
-from cubinet.dtypes import ITEMSIZE
-from cubinet_aot.kernels import ptx
+from cubinet.format.dtypes import ITEMSIZE
+from cubinet_aot.kernels.common import ptx
+from cubinet_aot.kernels.common.numeric import TYPES, element, to_words
 from cubinet_aot.kernels.gemm import tma
-from cubinet_aot.kernels.gemm.fragment import Fragment, Matrix
-from cubinet_aot.kernels.numeric import TYPES, element, to_words
+from cubinet_aot.kernels.gemm.epilogue.fragment import Fragment, Matrix
 
 ROWS = 16
 

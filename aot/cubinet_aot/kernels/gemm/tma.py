@@ -9,9 +9,9 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.experimental.cuda import tensor_map as maps
 from cutlass.experimental.cuda.tensor_map import TensorMap as TensorMap
 
-from cubinet_aot.kernels import ptx
-from cubinet_aot.kernels.entry import ceil_div
-from cubinet_aot.kernels.gemm.fragment import Matrix
+from cubinet_aot.kernels.common import ptx
+from cubinet_aot.kernels.common.entry import ceil_div
+from cubinet_aot.kernels.gemm.epilogue.fragment import Matrix
 
 LINE = 128  # bytes in a row of the widest swizzle
 _BITS = {8: cutlass.Uint8, 16: cutlass.Uint16, 32: cutlass.Uint32}

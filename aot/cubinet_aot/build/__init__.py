@@ -1,0 +1,1 @@
+"""Compiles variants on workers, caches them, and publishes a bundle."""

@@ -1,0 +1,79 @@
+"""Compiles and links one variant. Runs in a worker."""
+
+import pkgutil
+import shlex
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import cutlass
+import msgspec
+from cutlass import cute
+
+from cubinet.format.schema import CUBIN_FILE, ENTRY, LIBRARY_FILE, META_FILE, Artifact, Resources, sha256
+from cubinet_aot.build.cubin import inspect_cubin
+from cubinet_aot.build.job import Job
+from cubinet_aot.build.toolchain import c_compiler, libraries
+from cubinet_aot.errors import BuildError
+
+_OPTIONS = "--enable-tvm-ffi --keep-cubin --divmod-semantics=legacy"
+# Left alone, the host code would use every instruction of the build machine's CPU.
+_HOST_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
+# With `-z now`, a CUDA runtime that is too old fails at load and not at some later launch.
+_LINK = "-shared -s -Wl,-z,defs,-z,now,-z,nodelete,-z,noexecstack,--gc-sections,--exclude-libs,ALL,--build-id=none"
+
+
+@contextmanager
+def _importable(sources: dict[str, bytes], folder: Path) -> Iterator[None]:
+    """A user's files, for one job: the next may have others of the same names."""
+    for name, text in sources.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(text)
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        packages = {Path(name).parts[0].removesuffix(".py") for name in sources}
+        for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
+            del sys.modules[name]
+
+
+def compile_job(job: Job) -> dict[str, bytes]:
+    """The artifact's files, by name."""
+    variant, toolchain = job.variant, job.toolchain
+    if cutlass.CUDA_VERSION.major != toolchain.cuda:
+        raise BuildError(f"the compiler is CUDA {cutlass.CUDA_VERSION.major}, and the build is for {toolchain.cuda}")
+    with tempfile.TemporaryDirectory() as scratch, _importable(job.sources, Path(scratch)), warnings.catch_warnings():
+        kernel = pkgutil.resolve_name(job.kernel)(variant)
+        if not job.sources:
+            kernel.kernel.set_name_prefix(f"cubinet_{job.label}", remove_cutlass_symbol=True, keep_mangled_name=False)
+            warnings.simplefilter("error")
+        options = f"{_OPTIONS} --gpu-arch {variant.arch} --dump-dir {shlex.quote(scratch)}"
+        compiled = cute.compile(kernel, *kernel.fake_arguments(), options=options)
+        compiled.export_to_c(
+            f"{scratch}/kernel.o", ENTRY, export_only_tvm_ffi_symbols=True, host_cpu=_HOST_CPUS[toolchain.cpu]
+        )
+        command = [*c_compiler(), *_LINK.split(), "-o", LIBRARY_FILE, "kernel.o", *map(str, libraries(toolchain.cuda))]
+        if (link := subprocess.run(command, cwd=scratch, capture_output=True, text=True)).returncode:
+            raise BuildError(f"linking failed: {link.stderr.strip()}")
+        files = {LIBRARY_FILE: Path(scratch, LIBRARY_FILE).read_bytes(), CUBIN_FILE: bytes(compiled.__cubin__)}
+
+    cubin = inspect_cubin(files[CUBIN_FILE])
+    if cubin.capability != int(variant.arch.strip("sm_af")):
+        raise BuildError(f"the cubin is for sm_{cubin.capability}, and {variant.arch} was asked for")
+    if cubin.stack and not job.may_spill:
+        raise BuildError(f"it spills registers: {cubin.stack} bytes of stack for each thread; use a smaller tile")
+    artifact = Artifact(
+        **msgspec.structs.asdict(variant),
+        id=job.id,
+        name=job.label,
+        resources=Resources(cubin.registers, kernel.shared_memory, cubin.stack),
+        toolchain=toolchain,
+        digests={name: sha256(data) for name, data in files.items()},
+    )
+    return files | {META_FILE: msgspec.json.format(msgspec.json.encode(artifact, order="deterministic")) + b"\n"}

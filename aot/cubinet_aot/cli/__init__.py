@@ -1,0 +1,1 @@
+"""The `cubinet` command."""

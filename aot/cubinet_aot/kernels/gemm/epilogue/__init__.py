@@ -1,0 +1,1 @@
+"""From accumulators to results, for every GEMM family."""

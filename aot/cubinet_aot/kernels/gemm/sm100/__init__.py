@@ -1,0 +1,1 @@
+"""The `operators` family: NVIDIA's Blackwell GEMMs."""

@@ -1,0 +1,1 @@
+"""The `warp` family: `mma.sync`, from Ampere on."""

@@ -1,0 +1,1 @@
+"""The `hopper` family: TMA and WGMMA."""

@@ -1,0 +1,1 @@
+"""Reads manifests and tuning files, and expands them to variants and workloads."""

@@ -1,0 +1,180 @@
+"""A manifest's `[[custom]]` entries: users' own CuTe DSL kernels. Their files are read here, but never run."""
+
+import ast
+import itertools
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+
+from cubinet.errors import ArgumentError
+from cubinet.format.dtypes import ITEMSIZE
+from cubinet.format.schema import MAX_RANK, Design, Parameter, Signature, Variant, sha256
+from cubinet.format.view import View
+from cubinet.ops.methods import Recorder
+from cubinet.ops.run.problem import CustomProblem
+from cubinet_aot.errors import ManifestError
+from cubinet_aot.manifest.file import MAX_VARIANTS, at_key, read_toml, tables, values_of
+from cubinet_aot.manifest.values import KEYS, BadValue, number, word
+
+_TENSOR_DTYPE = word(*(name for name in ITEMSIZE if name not in ("bool", "float8_e8m0fnu")))
+_SCALAR_DTYPE = word("float32", "int32", "int64")
+_Count = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+_Name = Annotated[str, msgspec.Meta(pattern=r"\A[^\W\d]\w*\Z")]
+_Constant = bool | int | Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)] | str
+
+
+class _Operand(msgspec.Struct, forbid_unknown_fields=True):
+    name: _Name
+    dtype: Annotated[str, msgspec.Meta(extra_json_schema=_TENSOR_DTYPE.schema)]
+    shape: Annotated[tuple[_Count | _Name, ...], msgspec.Meta(max_length=MAX_RANK)] = ()
+    layout: str = "row"
+    alignment: int | None = None
+    written: bool = False
+
+
+class Table(msgspec.Struct, forbid_unknown_fields=True):
+    entry: str
+    operands: list[_Operand]
+    arch: Any = None
+    parameters: dict[_Name, _Constant | Annotated[list[_Constant], msgspec.Meta(min_length=1)]] = {}
+    multiple_of: dict[str, _Count] = {}
+    tune: list[dict[str, _Count]] = []
+
+
+class CustomCase(NamedTuple):
+    """One set of extents to tune a user's kernel at. Its Python numbers are all 1."""
+
+    signature: Signature
+    extents: dict[str, int]
+
+    @property
+    def name(self) -> str:
+        return self.signature.name
+
+    @property
+    def m(self) -> int:
+        return self.problem().size
+
+    def arguments(self) -> list[Any]:
+        return [self._view(each) if each.shape else 1 for each in self.signature.parameters]
+
+    def _view(self, parameter: Parameter) -> View:
+        shape = [self.extents[each] if isinstance(each, str) else each for each in parameter.shape]
+        if parameter.layout != "column":
+            return View.dense(shape, parameter.dtype)
+        *outer, across, down = View.dense_strides([*shape[:-2], shape[-1], shape[-2]])
+        return View.of(shape, [*outer, down, across], parameter.dtype)
+
+    def problem(self) -> CustomProblem:
+        call: Any = Recorder().run(self.name, *self.arguments())  # type: ignore[func-returns-value]
+        return CustomProblem(call.tensors, call.options, self.signature)
+
+
+class CustomKernel(NamedTuple):
+    where: str
+    signature: Signature
+    sources: dict[str, bytes]
+    archs: list[str]
+    constants: dict[str, list[_Constant]]
+    cases: list[CustomCase]
+
+    def variants(self) -> Iterator[Variant]:
+        operands, design = {each.name: each.operand for each in self.signature.tensors}, Design((), "custom", 0)
+        for arch, *values in itertools.product(self.archs, *self.constants.values()):
+            constants = dict(zip(self.constants, values, strict=True))
+            yield Variant(
+                op="custom", family="custom", arch=str(arch), operands=operands, design=design,
+                signature=self.signature, constants=constants,
+            )  # fmt: skip
+
+
+def _parsed(path: Path) -> tuple[bytes, ast.Module]:
+    try:
+        return (text := path.read_bytes()), ast.parse(text, str(path))
+    except OSError as error:
+        raise BadValue(f"{path}: {error.strerror}") from error
+    except SyntaxError as error:
+        raise BadValue(f"{path}:{error.lineno}: {error.msg}") from error
+
+
+def _sources(entry: str, folder: Path) -> tuple[str, str, dict[str, bytes]]:
+    """The entry as "module:function", a digest, and its file with the modules beside it that it imports."""
+    file, _, function = entry.rpartition(":")
+    path = folder / file
+    if path.suffix != ".py" or not path.stem.isidentifier() or not function.isidentifier():
+        raise BadValue(f'{entry!r:.80} is not "FILE.py:function", with a file name that Python can import')
+    if path.stem in (*sys.stdlib_module_names, "cutlass", "cubinet", "cuda", "numpy", "msgspec"):
+        raise BadValue(f"{path} has the name of another Python module; rename it")
+    pending, sources, trees = [path], {}, {}
+    while pending:
+        if (name := str((current := pending.pop()).relative_to(path.parent))) not in sources:
+            sources[name], tree = _parsed(current)
+            trees[name] = ast.dump(tree)
+            modules = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
+            modules += [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.module]
+            for top in {module.partition(".")[0] for module in modules}:
+                pending += path.parent.glob(f"{top}.py")
+                pending += (path.parent / top).rglob("*.py") if (path.parent / top / "__init__.py").exists() else ()
+    if f"'{function}'" not in trees[path.name]:
+        raise BadValue(f"{path} has no function {function}")
+    return f"{path.stem}:{function}", sha256(msgspec.json.encode(trees, order="sorted")), sources
+
+
+def _parameter(operand: _Operand) -> Parameter:
+    dtype = (_TENSOR_DTYPE if operand.shape else _SCALAR_DTYPE)(operand.dtype)
+    layout = word("row", "any", *["column"] * (len(operand.shape) > 1))(operand.layout)
+    alignment = number(tuple(each for each in (1, 2, 4, 8, 16) if each >= ITEMSIZE[dtype]))
+    if operand.written and not operand.shape:
+        raise BadValue("has no shape, so it is a Python number and cannot be written")
+    return Parameter(
+        operand.name, dtype, operand.shape, layout, alignment(operand.alignment or ITEMSIZE[dtype]), operand.written
+    )
+
+
+def _kernel(where: str, name: str, table: Table, folder: Path) -> CustomKernel:
+    parameters = []
+    for operand in table.operands:
+        with at_key(where, f"operands: {operand.name}"):
+            parameters.append(_parameter(operand))
+    if len({each.name for each in parameters}) < len(parameters) or not any(each.written for each in parameters):
+        raise ManifestError(f"{where}: operands: need different names, and at least one with written = true")
+    symbols = {extent for each in parameters for extent in each.shape if isinstance(extent, str)}
+    if not table.multiple_of.keys() <= symbols or any(extents.keys() != symbols for extents in table.tune):
+        raise ManifestError(
+            f"{where}: multiple_of may name, and each of tune must name, the symbols {', '.join(sorted(symbols))}"
+        )
+    with at_key(where, "entry"):
+        entry, digest, sources = _sources(table.entry, folder)
+    archs = values_of(where, KEYS["gemm"], "arch", "" if table.arch is None else table.arch)
+    constants = {key: value if isinstance(value, list) else [value] for key, value in table.parameters.items()}
+    if (count := len(archs) * math.prod(map(len, constants.values()))) > MAX_VARIANTS:
+        raise ManifestError(f"{where}: this makes {count} combinations, and the limit is {MAX_VARIANTS}")
+    signature = Signature(name, entry, digest, tuple(parameters), tuple(sorted(table.multiple_of.items())))
+    cases = [CustomCase(signature, extents) for extents in table.tune]
+    try:
+        for case in cases:
+            case.problem()
+    except ArgumentError as error:
+        raise ManifestError(f"{where}: tune: {error}") from error
+    return CustomKernel(where, signature, sources, archs, constants, cases)
+
+
+def kernels(manifests: Sequence[Path]) -> list[CustomKernel]:
+    found: dict[str, CustomKernel] = {}
+    for path in dict.fromkeys(manifests):
+        document = read_toml(path)
+        for where, name, keys in tables(document, "custom", path):
+            if name in found:
+                raise ManifestError(f"{where}: the name is already that of {found[name].where}")
+            try:
+                table = msgspec.convert({"arch": document.get("arch")} | keys, Table)
+            except msgspec.ValidationError as error:
+                raise ManifestError(
+                    f"{where}: {error}; an entry's keys are name, {', '.join(Table.__struct_fields__)}"
+                ) from error
+            found[name] = _kernel(where, name, table, path.parent)
+    return [*found.values()]

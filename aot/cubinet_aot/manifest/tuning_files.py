@@ -1,0 +1,104 @@
+"""Tuning files: what `cubinet tune` measured on one GPU model, and what a build makes of that."""
+
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+from cubinet.format.schema import Tuned, Variant
+from cubinet_aot.build.store import write_file
+from cubinet_aot.errors import ManifestError
+from cubinet_aot.manifest.file import read_toml
+
+FORMAT_VERSION = 1
+_HEADER = "# Written by `cubinet tune`. A row is M, the fastest variant, its cluster (M, N, K), its µs, and torch's."
+_Blocks = Annotated[int, msgspec.Meta(ge=1, le=8)]
+
+
+class Measured(NamedTuple):
+    m: int
+    variant: str
+    cluster: tuple[_Blocks, _Blocks, _Blocks]
+    microseconds: float
+    torch_microseconds: float  # NaN if torch has no such call
+
+
+class Table(msgspec.Struct, forbid_unknown_fields=True):
+    format: int
+    gpu: str
+    problems: dict[str, list[Measured]] = {}
+
+
+def path_for(gpu: str, folder: Path) -> Path:
+    return folder / f"{re.sub(r'[^a-z0-9]+', '-', gpu.lower()).strip('-')}.toml"
+
+
+def read(path: Path) -> Table:
+    document = read_toml(path)
+    if document.get("format") != FORMAT_VERSION:
+        raise ManifestError(f"{path}: has format {document.get('format')!r}, and this cubinet reads {FORMAT_VERSION}")
+    try:
+        return msgspec.convert(document, Table)
+    except msgspec.ValidationError as error:
+        raise ManifestError(f"{path}: is not a tuning file: {error}") from error
+
+
+def write(path: Path, table: Table) -> None:
+    lines = [_HEADER, f"format = {table.format}", f"gpu = {json.dumps(table.gpu)}", "", "[problems]"]
+    for key, rows in sorted(table.problems.items()):
+        cells = (
+            f'  [{m}, "{name}", {list(cluster)}, {ours:.1f}, {theirs:.1f}],'
+            for m, name, cluster, ours, theirs in sorted(rows)
+        )
+        lines += [f"{json.dumps(key)} = [", *cells, "]"]
+    write_file(path, "\n".join([*lines, ""]).encode(), path.parent)
+
+
+def beside(manifests: Sequence[Path]) -> list[Table]:
+    """The files in `tuning/` next to each manifest."""
+    paths = {path.resolve() for manifest in manifests for path in (manifest.parent / "tuning").glob("[!.]*.toml")}
+    return sorted(map(read, paths), key=msgspec.json.encode)
+
+
+def for_index(tables: Sequence[Table], ids: Mapping[str, str]) -> dict[str, dict[str, list[Tuned]]]:
+    """The entries whose variant is in the bundle. `ids` maps a label to its artifact."""
+    found: dict[str, dict[str, list[Tuned]]] = {}
+    for table in tables:
+        for key, rows in table.problems.items():
+            if kept := [Tuned(row.m, ids[row.variant], row.cluster) for row in sorted(rows) if row.variant in ids]:
+                found.setdefault(table.gpu, {})[key] = kept
+    return found
+
+
+def stale(tables: Sequence[Table], keys: Collection[str], labels: Collection[str]) -> list[str]:
+    """Entries for these workloads whose variant the manifests no longer have. Others are another manifest's."""
+    return [
+        f"stale tuning entry for {table.gpu}: {key} at M = {row.m}: no variant is {row.variant}; run cubinet tune"
+        for table in tables
+        for key, rows in table.problems.items()
+        for row in rows
+        if key in keys and row.variant not in labels
+    ]
+
+
+def survivors(variants: Mapping[str, Variant], tables: Sequence[Table]) -> set[str]:
+    """By label: the winners, and one variant for each set of constraints that has none, so that no call is lost."""
+    winners = {row.variant for table in tables for rows in table.problems.values() for row in rows}
+    if not winners & variants.keys():
+        raise ManifestError("--prune needs a tuning file, in tuning/ beside a manifest, that names one of its variants")
+    alike: dict[bytes, list[str]] = {}
+    for label, variant in variants.items():
+        # Of a design, only a copy's schedule limits what it accepts.
+        constraints = msgspec.structs.asdict(variant) | {
+            "design": variant.op == "copy" and variant.design.schedule,
+            "constants": None,
+        }
+        alike.setdefault(msgspec.json.encode(constraints), []).append(label)
+    kept = set()
+    for labels in alike.values():
+        by_size = sorted(labels, key=lambda label: (variants[label].design.tile, label))
+        kept |= winners.intersection(labels) or {by_size[len(by_size) // 2]}
+    return kept

@@ -1,0 +1,1 @@
+"""Writes the manifest for a model."""

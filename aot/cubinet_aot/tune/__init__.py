@@ -1,0 +1,1 @@
+"""Times a bundle's artifacts on a GPU."""

@@ -1,0 +1,1 @@
+"""What is stored: records, dtypes, the entry ABI, and reading bundles."""

@@ -1,0 +1,219 @@
+"""The entry ABI: what each artifact's `launch` function takes, as named slots.
+
+An entry's arguments come in five sections: tensors, one array of integers, the stream, addresses and scalars.
+The loader packs them, the builder makes fake ones, a kernel unpacks them and the docs list them, all from the tables
+below. Stored bundles depend on the order, so a new slot may only apply to variants that could not be built before.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import StrEnum
+from typing import Generic, NamedTuple, TypeVar, cast
+
+from cubinet.format.schema import MAX_RANK, RUN_RANK, Axis, Graph, Port, Schedule, Variant
+
+T = TypeVar("T")
+WORKSPACE = "workspace"
+
+
+class Section(StrEnum):
+    TENSOR = "tensor"  # a DLPack tensor, which the entry checks against its metadata
+    INTEGER = "integer"  # int64 values in the one array; a plan fixes them
+    ADDRESS = "address"  # int64; for a tensor slot of the same name, an offset from that tensor's data pointer
+    SCALAR = "scalar"  # a number that may change with each launch
+
+
+class Slot(NamedTuple):
+    """One named argument, or in the integer section `length` values in a row."""
+
+    name: str
+    length: int = 1
+    dtype: str = "int64"
+
+
+class Rule(NamedTuple):
+    """A row of an ABI's table: the slots that it gives a variant, and how the docs describe them."""
+
+    section: Section
+    title: str
+    meaning: str
+    slots: Callable[[Variant], Iterable[Slot]]
+
+
+class Arguments(NamedTuple, Generic[T]):
+    """An entry's arguments, by slot."""
+
+    tensors: dict[str, T]
+    integers: dict[str, tuple[T, ...]]
+    stream: T
+    addresses: dict[str, T]
+    scalars: dict[str, T]
+
+
+class Entry(NamedTuple):
+    """The slots of one variant, in order. With no integer slot, the array is left out."""
+
+    tensors: tuple[Slot, ...]
+    integers: tuple[Slot, ...]
+    addresses: tuple[Slot, ...]
+    scalars: tuple[Slot, ...]
+
+    def pack_integers(self, values: Mapping[str, Sequence[T]]) -> list[T]:
+        """The array. Values for slots that this variant lacks are left out."""
+        packed: list[T] = []
+        for slot in self.integers:
+            if len(values[slot.name]) != slot.length:
+                raise ValueError(f"the slot {slot.name} takes {slot.length} integers, not {values[slot.name]}")
+            packed += values[slot.name]
+        return packed
+
+    def pack(self, arguments: Arguments[T]) -> list[T | tuple[T, ...]]:
+        """The positional arguments of a call."""
+        packed: list[T | tuple[T, ...]] = [arguments.tensors[slot.name] for slot in self.tensors]
+        if self.integers:
+            packed.append(tuple(self.pack_integers(arguments.integers)))
+        packed.append(arguments.stream)
+        packed += [arguments.addresses[slot.name] for slot in self.addresses]
+        packed += [arguments.scalars[slot.name] for slot in self.scalars]
+        return packed
+
+    def unpack(self, positional: Sequence[T]) -> Arguments[T]:
+        """The inverse of `pack`."""
+        rest = iter(positional)
+        tensors = {slot.name: next(rest) for slot in self.tensors}
+        array = iter(cast("Sequence[T]", next(rest)) if self.integers else ())
+        integers = {slot.name: tuple(next(array) for _ in range(slot.length)) for slot in self.integers}
+        stream = next(rest)
+        addresses = {slot.name: next(rest) for slot in self.addresses}
+        scalars = {slot.name: next(rest) for slot in self.scalars}
+        return Arguments(tensors, integers, stream, addresses, scalars)
+
+
+def port_slot(name: str) -> str:
+    """The slot of an epilogue's operand, which may share its name with the GEMM's own."""
+    return f"epilogue.{name}"
+
+
+def axes_length(most: int) -> int:
+    """A list of up to `most` axes is its count, then `most` axes of which the spare ones have an extent of 1."""
+    return 1 + most * len(Axis._fields)
+
+
+def _one(
+    section: Section, name: str, meaning: str, length: int = 1, when: Callable[[Variant], object] = lambda _: True
+) -> Rule:
+    title = f"`{name}`" if length == 1 else f"`{name}` × {length}"
+    return Rule(section, title, meaning, lambda variant: [Slot(name, length)] if when(variant) else [])
+
+
+def _ports(
+    section: Section, title: str, meaning: str, ports: Callable[[Graph], Iterable[Port]], length: int = 1
+) -> Rule:
+    dtype = "float32" if section is Section.SCALAR else "int64"
+
+    def slots(variant: Variant) -> list[Slot]:
+        chosen = ports(variant.epilogue) if variant.epilogue else ()
+        return [Slot(port_slot(port.name), length, dtype) for port in chosen]
+
+    return Rule(section, title, meaning, slots)
+
+
+def _is_grouped(variant: Variant) -> bool:
+    return variant.grouped
+
+
+def _has_block_scales(variant: Variant) -> bool:
+    return variant.block_scaled
+
+
+def _reduces(variant: Variant) -> bool:
+    return bool(variant.epilogue and variant.epilogue.reductions)
+
+
+def _scheduled(*schedules: str) -> Callable[[Variant], bool]:
+    return lambda variant: variant.design.schedule in schedules
+
+
+def _declared_tensors(variant: Variant) -> list[Slot]:
+    assert variant.signature
+    return [Slot(parameter.name) for parameter in variant.signature.tensors]
+
+
+def _declared_numbers(variant: Variant) -> list[Slot]:
+    assert variant.signature
+    return [Slot(each.name, dtype=each.dtype) for each in variant.signature.parameters if not each.shape]
+
+
+_TENSOR, _INTEGER, _ADDRESS, _SCALAR = Section
+_ROWS, _TILES, _PLANES = (
+    _scheduled("rows", "elements"),
+    _scheduled("transpose"),
+    _scheduled("interleave", "deinterleave"),
+)
+
+_GEMM = (
+    _one(_TENSOR, "a", "`(L,M,K)`"),
+    _one(_TENSOR, "b", "`(L,K,N)`, or `(E,K,N)` with groups"),
+    _one(_TENSOR, "out", "`(L,M,N)`; half as wide with a gate"),
+    _one(_INTEGER, "schedule", f"`plan.schedule`: {', '.join(Schedule._fields)}", len(Schedule._fields)),
+    _one(_INTEGER, "offsets", "with groups: the stride of their ends", when=_is_grouped),
+    _one(_INTEGER, "scale_a", "with block scales: strides by batch, row and block of K", 3, _has_block_scales),
+    _one(_INTEGER, "scale_b", "with block scales: strides by group, block of K and block of N", 3, _has_block_scales),
+    _ports(_INTEGER, "each tensor of the epilogue × 3", "strides by batch, M and N", lambda graph: graph.tensors, 3),
+    _ports(_INTEGER, "each choice of the epilogue", "the index of the option", lambda graph: graph.choices),
+    _one(_ADDRESS, "out", "offset"),
+    _one(_ADDRESS, "a", "offset"),
+    _one(_ADDRESS, "b", "offset"),
+    _one(_ADDRESS, "offsets", "with groups", when=_is_grouped),
+    _one(_ADDRESS, "scale_a", "with block scales", when=_has_block_scales),
+    _one(_ADDRESS, "scale_b", "with block scales", when=_has_block_scales),
+    _ports(_ADDRESS, "each tensor of the epilogue", "0 if it is absent", lambda graph: graph.tensors),
+    _one(_ADDRESS, WORKSPACE, "with reductions: room for their partial results", when=_reduces),
+    _ports(_SCALAR, "each scalar of the epilogue", "float32", lambda graph: graph.scalars),
+)
+
+_COPY = (
+    _one(_TENSOR, "device", "any uint8 tensor of three axes; it only names the GPU"),
+    _one(_INTEGER, "pad", "the pad's bits, repeated to fill 64"),
+    _one(_INTEGER, "pieces", "rows: the vectors or elements in each row", when=_ROWS),
+    _one(_INTEGER, "inner", "rows: the axis along a row", len(Axis._fields), _ROWS),
+    _one(_INTEGER, "outer", "rows: the other axes", axes_length(MAX_RANK - 1), _ROWS),
+    _one(_INTEGER, "x", "transposes: the axes along which the source runs", axes_length(RUN_RANK), _TILES),
+    _one(_INTEGER, "y", "transposes: those along which `out` runs", axes_length(RUN_RANK), _TILES),
+    _one(_INTEGER, "outer", "transposes: the other axes", axes_length(MAX_RANK - 2), _TILES),
+    _one(_INTEGER, "channels", "channels: their number", when=_PLANES),
+    _one(_INTEGER, "plane_stride", "channels: the bytes between two planes", when=_PLANES),
+    _one(_INTEGER, "positions", "channels: the elements in a plane", when=_PLANES),
+    _one(_INTEGER, "per_tile", "channels: the positions in a tile", when=_PLANES),
+    _one(_INTEGER, "is_aligned", "channels: 1 if both sides can move whole vectors", when=_PLANES),
+    _one(_INTEGER, "outer", "channels: the other axes", axes_length(MAX_RANK - 2), _PLANES),
+    _one(_ADDRESS, "out", "its address"),
+    _one(_ADDRESS, "src", "its address"),
+)
+
+_CUSTOM = (
+    Rule(_TENSOR, "each tensor", "as it was declared", _declared_tensors),
+    Rule(_ADDRESS, "each tensor", "offset", _declared_tensors),
+    Rule(_SCALAR, "each number", "in its declared dtype", _declared_numbers),
+)
+
+
+class Kind(NamedTuple):
+    """A kind of artifact, as a record's `op` names it. `operands` is None where a signature declares them."""
+
+    operands: tuple[str, ...] | None
+    rules: tuple[Rule, ...]
+
+
+KINDS = {
+    "gemm": Kind(("a", "b", "out"), _GEMM),
+    "copy": Kind(("src", "out"), _COPY),
+    "custom": Kind(None, _CUSTOM),
+}
+
+
+def entry_of(variant: Variant) -> Entry:
+    """The slots that a variant's `launch` takes."""
+    slots: dict[Section, list[Slot]] = {section: [] for section in Section}
+    for rule in KINDS[variant.op].rules:
+        slots[rule.section] += rule.slots(variant)
+    return Entry(*map(tuple, slots.values()))

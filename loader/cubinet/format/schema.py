@@ -1,0 +1,255 @@
+"""The records stored in a bundle. The builder writes them, the loader reads them."""
+
+import hashlib
+from typing import Annotated, Literal, NamedTuple
+
+from msgspec import Meta, Raw, Struct
+
+from cubinet.format.dtypes import FLOATS, uses_tensor_cores
+
+FORMAT_VERSION = 1
+INDEX_FILE = "index.json"
+LIBRARY_FILE = "kernel.so"
+CUBIN_FILE = "kernel.cubin"
+META_FILE = "meta.json"
+ENTRY = "launch"
+MAX_RANK = 8  # axes of a copy
+SCALE_BLOCK = 128  # elements along K, and along N for B, that share a block scale
+RUN_RANK = 3  # axes along one side of a transposed tile
+SECTOR = 32  # the fewest bytes that move between L2 and memory
+Count = Annotated[int, Meta(ge=1)]
+
+Layout = Literal["row", "column", "any"]
+Precision = Literal["full", "tf32", "fast"]  # "fast" leaves FP8 sums in the tensor core's accumulator
+Extent = Literal["full", "row", "column", "device_scalar"]
+
+
+class Operand(Struct, frozen=True):
+    """What an artifact accepts for one tensor.
+
+    `layout` names the axis with unit stride: the last for "row", the one before it for "column".
+    `alignment`, in bytes, holds for the address and for every other stride.
+    The last two extents must be divisible by `multiple`.
+    """
+
+    dtype: str
+    layout: Layout
+    alignment: int
+    multiple: tuple[int, int] = (1, 1)
+
+
+class Design(Struct, frozen=True, omit_defaults=True):
+    """How an artifact does its work. GEMM extents are in (M, N, K) order."""
+
+    tile: tuple[Count, ...]
+    schedule: str
+    warps: int  # those that compute; a producer warp is extra
+    stages: int = 1
+    cluster: tuple[Count, Count, Count] = (1, 1, 1)  # the most blocks a plan may cluster along each axis
+    swap: bool = False  # computes the transposed product, so that N fills the instruction's rows
+    store: Literal["direct", "staged", "tma"] = "direct"
+    fragment: tuple[int, int] = (0, 0)  # the (M, N) piece of `out` that a warp finishes in one step
+    two_cta: bool = False  # two blocks of the cluster share each tile, half of its M each
+
+
+class Schedule(NamedTuple):
+    """What a plan decides about a GEMM launch: the first integers that the entry takes."""
+
+    cluster_m: int = 1
+    cluster_n: int = 1
+    split: int = 1  # blocks along K
+    clusters: int = 1  # how many run at once; they loop over the tiles
+    band: int = 1  # tile rows that are swept together
+    stream_b: int = 0  # 1 if B is read only once, and so should not push other data out of L2
+
+
+class Axis(NamedTuple):
+    """One axis of a copy, as its entry takes it. Past `source_extent` lies padding. Strides are in bytes."""
+
+    extent: int
+    source_extent: int
+    source_stride: int
+    target_stride: int
+
+
+class Port(Struct, frozen=True, omit_defaults=True):
+    """An epilogue's input or extra output."""
+
+    name: str
+    kind: Extent | Literal["scalar", "choice"]
+    dtype: str = "float32"
+    optional: bool = False
+    options: tuple[str, ...] = ()  # of a choice; the first is the default
+    source: int | None = None  # the node that an output stores; None for an input
+    reduce: Literal["sum", "max", "min"] | None = None
+
+
+class Node(Struct, frozen=True, array_like=True):
+    """One step of an epilogue. `args` are earlier nodes; `text` is a port's name or a literal."""
+
+    op: str
+    args: tuple[int, ...] = ()
+    text: str = ""
+
+
+class Graph(Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """A traced epilogue. Node `result` goes to `out`."""
+
+    name: str
+    ports: tuple[Port, ...]
+    nodes: tuple[Node, ...]
+    result: int
+    gated: bool = False  # takes the two halves of the product's columns, and yields one
+
+    @property
+    def tensors(self) -> tuple[Port, ...]:
+        return tuple(port for port in self.ports if port.kind not in ("scalar", "choice"))
+
+    @property
+    def scalars(self) -> tuple[Port, ...]:
+        return tuple(port for port in self.ports if port.kind == "scalar")
+
+    @property
+    def choices(self) -> tuple[Port, ...]:
+        return tuple(port for port in self.ports if port.kind == "choice")
+
+    @property
+    def reductions(self) -> tuple[Port, ...]:
+        return tuple(port for port in self.ports if port.reduce)
+
+
+class Parameter(Struct, frozen=True, omit_defaults=True):
+    """An operand of a user's kernel. An extent is a number or a symbol; with no shape it is a Python number."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...] = ()
+    layout: Layout = "row"
+    alignment: int = 1
+    written: bool = False
+
+    @property
+    def operand(self) -> Operand:
+        return Operand(self.dtype, self.layout, self.alignment)
+
+
+class Signature(Struct, frozen=True, omit_defaults=True):
+    """A user's kernel. `entry` is "module:function", and `source` a digest of the files that it is built from."""
+
+    name: str
+    entry: str
+    source: str
+    parameters: tuple[Parameter, ...]
+    multiples: tuple[tuple[str, int], ...] = ()  # what a symbol must be divisible by
+
+    @property
+    def tensors(self) -> tuple[Parameter, ...]:
+        return tuple(parameter for parameter in self.parameters if parameter.shape)
+
+
+class Variant(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A family with every parameter fixed, for one architecture."""
+
+    op: str
+    family: str
+    arch: Annotated[str, Meta(pattern=r"\Asm_[0-9]+[af]?\Z")]
+    operands: dict[str, Operand]
+    design: Design
+    accumulator: str | None = None
+    precision: Precision = "full"
+    max_k: int | None = None  # a power of two
+    block_scaled: bool = False
+    grouped: bool = False
+    epilogue: Graph | None = None
+    signature: Signature | None = None
+    constants: dict[str, bool | int | float | str] = {}  # the compile-time parameters of a user's kernel
+
+    @property
+    def group(self) -> str:
+        """The part of the index that holds it: a call decodes only its own."""
+        if self.signature:
+            return custom_group(self.signature.name)
+        return group_name(self.op, self.operands["src" if self.op == "copy" else "a"].dtype, self.operands["out"].dtype)
+
+    @property
+    def uses_tensor_cores(self) -> bool:
+        """Of a GEMM."""
+        return uses_tensor_cores(self.operands["a"].dtype, self.precision)
+
+
+class Resources(Struct, frozen=True):
+    """What a block uses: registers and spilled bytes for each thread, and bytes of shared memory."""
+
+    registers: int
+    shared_memory: int
+    spilled: int
+
+
+class Toolchain(Struct, frozen=True):
+    """What compiled an artifact. `cuda` is the major version, `cpu` the host architecture."""
+
+    dsl: str
+    cuda: int
+    cpu: str
+    fingerprint: str
+
+
+class Artifact(Variant, frozen=True, kw_only=True, omit_defaults=True):
+    """A compiled variant. `digests` maps each of its files to a SHA-256."""
+
+    id: Annotated[str, Meta(pattern=r"\A[0-9a-f]{20}\Z")]  # also its folder, so it must not be a path
+    name: str
+    resources: Resources
+    toolchain: Toolchain
+    digests: dict[str, str]
+
+
+class Index(Struct, frozen=True):
+    """`index.json`. Each group is a list of rows, decoded when a call first needs it."""
+
+    format: int
+    epilogues: dict[str, Graph]
+    groups: dict[str, Raw]
+    tuning: dict[str, Raw] = {}  # by GPU name, then by problem: a list of `Tuned`, in order of M
+
+
+class Tuned(NamedTuple):
+    """The fastest way measured for one M. `artifact` is an id in an index, and a label in a tuning file."""
+
+    m: int
+    artifact: str
+    cluster: tuple[int, int, int]
+
+
+class Row(Artifact, frozen=True, kw_only=True, omit_defaults=True):
+    """An artifact as the index lists it."""
+
+    epilogue: str | None = None  # type: ignore[assignment]
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def group_name(op: str, in_dtype: str, out_dtype: str) -> str:
+    return f"{op} {in_dtype} {out_dtype}"
+
+
+def custom_group(name: str) -> str:
+    return f"custom {name}"
+
+
+def partial_counts(port: Port, design: Design, m: int, n: int) -> tuple[int, int]:
+    """For one batch of a reduction: how many values it keeps, and how many partial results make each."""
+    down, across = (
+        (m + design.fragment[0] - 1) // design.fragment[0],
+        (n + design.fragment[1] - 1) // design.fragment[1],
+    )
+    if port.kind == "row":
+        return n, down
+    return (m, across) if port.kind == "column" else (1, down * across)
+
+
+def port_dtype(port: Port, in_dtype: str, out_dtype: str) -> str:
+    """A port's dtype in a GEMM of these types. With 8-bit inputs, "input" means "out" too."""
+    return {"input": in_dtype if in_dtype in FLOATS else out_dtype, "out": out_dtype}.get(port.dtype, port.dtype)

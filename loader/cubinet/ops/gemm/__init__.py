@@ -1,0 +1,1 @@
+"""`gemm`, and the problem that every matrix product comes down to."""

@@ -1,0 +1,1 @@
+"""`run`: a user's own kernel."""

@@ -1,1 +1,0 @@
-"""What a call asks for, without its data. Nothing here needs torch or a GPU."""

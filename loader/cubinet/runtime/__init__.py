@@ -1,0 +1,1 @@
+"""Loads code, asks the driver, and keeps plans. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""The adapter to torch: binding tensors, graph operators, the reference and `accelerate`."""
