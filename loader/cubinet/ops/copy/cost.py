@@ -1,12 +1,11 @@
 """Estimates how long a copy takes: the longer of moving its sectors and issuing its instructions."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from cubinet.format.schema import SECTOR, Artifact, Axis
 from cubinet.ops.copy.axes import size
 from cubinet.selection.device import Device
-from cubinet.selection.problem import Choice
 
 if TYPE_CHECKING:
     from cubinet.ops.copy.problem import CopyProblem
@@ -31,7 +30,7 @@ def _rounded_up(axes: Sequence[Axis], step: int) -> int:
     return -(-size(axes) // step) * step
 
 
-def _cost(problem: "CopyProblem", artifact: Artifact, device: Device) -> float:
+def cost(problem: "CopyProblem", artifact: Artifact, device: Device) -> float:
     design, axes, (source, target), vector = artifact.design, problem.axes, problem.sizes, problem.vector
     inner, elements, waits = axes[0], size(axes), 0.0
     if design.schedule in ("rows", "elements"):
@@ -76,17 +75,3 @@ def _cost(problem: "CopyProblem", artifact: Artifact, device: Device) -> float:
     # However small the copy, it lasts as long as one thread's work.
     one_thread = instructions / slots * per_block / (32 * design.warps) * _DEPENDENT_INSTRUCTION
     return _LAUNCH + waits + one_thread + max(moving, issue) + 0.1 * min(moving, issue)
-
-
-class CopyRanker(NamedTuple):
-    artifacts: Sequence[Artifact]
-    device: Device
-
-    def choices(self, problem: "CopyProblem") -> list[Choice]:
-        return [Choice(_cost(problem, artifact, self.device), artifact, None, problem) for artifact in self.artifacts]
-
-    def best(self, problem: "CopyProblem") -> Choice | None:
-        return min(self.choices(problem), key=lambda choice: choice.cost, default=None)
-
-    def tuned(self, problem: "CopyProblem", tables: object) -> None:
-        """Copies are not tuned."""

@@ -9,8 +9,8 @@ from cubinet.format.dtypes import FLOAT8, FLOATS, ITEMSIZE, copied_as, dtype_nam
 from cubinet.format.schema import MAX_RANK, RUN_RANK, Artifact, Axis, group_name
 from cubinet.format.view import Access, View, power_of_two_in
 from cubinet.ops.copy.axes import encoded, is_padded, merged_axes, runs, size
-from cubinet.ops.copy.cost import CopyRanker
 from cubinet.ops.copy.pad import pad_bits
+from cubinet.ops.copy.ranker import CopyRanker
 from cubinet.selection.device import Device
 from cubinet.selection.problem import Arguments, Choice, Problem, Ranker, tensor_names
 
