@@ -17,7 +17,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 BUILD := $(BIN)/cubinet build --cuda $(CUDA) --cache $(CACHE)
 
-.PHONY: artifacts test lint test-bundle test-bundle-cu12 clean
+.PHONY: artifacts test test-torch lint test-bundle test-bundle-cu12 clean
 
 artifacts: $(VENV)/.build
 	$(BUILD) $(MANIFEST) -o $(BUNDLE)
@@ -34,6 +34,14 @@ test-bundle-cu12:
 
 test: lint artifacts test-bundle
 	$(BIN)/pytest
+
+# The loader's tests on another torch, as in `make test-torch TORCH=2.15.0`. It is not part of `make test`, since a
+# torch for CUDA takes several GB. Nothing is constrained: that torch picks what it needs, as it does on a server.
+test-torch:
+	$(if $(TORCH),,$(error Name a version, as in `make test-torch TORCH=2.15.0`))
+	$(PYTHON) -m venv .venv-torch-$(TORCH)
+	.venv-torch-$(TORCH)/bin/pip install --quiet --editable '.[build,test]' 'torch==$(TORCH)'
+	.venv-torch-$(TORCH)/bin/pytest tests/loader
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -1,11 +1,24 @@
 """The base package, as a server would install it. This needs a package index."""
 
+import json
 import os
 import subprocess
 import sys
+import tomllib
 import venv
 
-from tests.support import ROOT
+import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from tests.support import PYTHONPATH, ROOT, run_python
+
+PIP = (sys.executable, "-m", "pip")
+DEPENDENCIES = {
+    requirement.name: requirement.specifier
+    for requirement in map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+}
+LOWEST = {name: spec.version for name, specs in DEPENDENCIES.items() for spec in specs if spec.operator == ">="}
 
 OPEN = """
 import importlib.util, sys
@@ -17,18 +30,89 @@ print(cubinet.__file__.startswith(sys.prefix), len(cubinet.load(sys.argv[1]).fin
 print([name for name in ("cutlass", "nvidia_cutlass_dsl", "torch", "typer") if importlib.util.find_spec(name)])
 """
 
+VERSIONS = """
+import json
+import cuda.bindings.driver, msgspec, tvm_ffi
+
+modules = {"apache-tvm-ffi": tvm_ffi, "cuda-bindings": cuda.bindings, "msgspec": msgspec}
+print(json.dumps({name: module.__version__ for name, module in modules.items()}))
+"""
+
+# An entry checks its arguments in order before it touches CUDA, so a wrong `out` shows that the others were read.
+CALL_WITH_A_WRONG_OUT = """
+import ctypes, importlib.metadata, sys
+from pathlib import Path
+
+from cubinet.format import abi
+from cubinet.format.bundle import Bundle, Catalog
+from cubinet.format.view import View
+from cubinet.runtime import ffi
+
+# On a server, torch has loaded the runtime.
+ctypes.CDLL(str(importlib.metadata.distribution("nvidia-cuda-runtime").locate_file("nvidia/cu13/lib/libcudart.so.13")))
+
+catalog = Catalog([Bundle(Path(sys.argv[1]))])
+(artifact,) = [each for each in catalog.artifacts() if each.family == "hopper"]
+slots, launch = abi.entry_of(artifact), ffi.entry(artifact, catalog)
+a, b = View.dense((2, 64, 32), "bfloat16"), View((2, 32, 128), (4096, 1, 32), "bfloat16")
+integers = ffi.integers([1] * sum(slot.length for slot in slots.integers))
+for out in View.dense((2, 64, 128), "float16"), View.dense((2, 72, 128), "bfloat16"):
+    tensors = [ffi.descriptor(view, 0) for view in (a, b, out)]
+    try:
+        launch(*tensors, integers, 0, *[0] * len(slots.addresses))
+    except ValueError as error:
+        print(str(error).replace("\\n", " "))
+"""
+
+
+def run(*arguments, status=0, cwd=ROOT, **variables):
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | variables
+    done = subprocess.run(arguments, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == status, done.stdout[-5000:] + done.stderr[-5000:]
+    return done
+
 
 def test_the_wheel_opens_a_bundle_with_no_compiler(compiled, tmp_path):
-    def run(*arguments, status=0):
-        environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-        done = subprocess.run(arguments, cwd=tmp_path, env=environment, capture_output=True, text=True)
-        assert done.returncode == status, done.stdout + done.stderr
-        return done
-
-    pip, python = (sys.executable, "-m", "pip"), tmp_path / "venv/bin/python"
-    run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
+    python = tmp_path / "venv/bin/python"
+    run(*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
     (wheel,) = tmp_path.glob("cubinet-*-py3-none-any.whl")
     venv.create(tmp_path / "venv", symlinks=True)
-    run(*pip, "--python", python, "install", "--no-compile", "--constraint", ROOT / "constraints.txt", wheel)
-    assert run(python, "-c", OPEN, compiled.bundle).stdout == "True 2\n[]\n"
-    assert "install cubinet[cli]" in run(python.with_name("cubinet"), "list", compiled.bundle, status=1).stderr
+    run(*PIP, "--python", python, "install", "--no-compile", "--constraint", ROOT / "constraints.txt", wheel)
+    assert run(python, "-c", OPEN, compiled.bundle, cwd=tmp_path).stdout == "True 2\n[]\n"
+    refusal = run(python.with_name("cubinet"), "list", compiled.bundle, status=1, cwd=tmp_path)
+    assert "install cubinet[cli]" in refusal.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [
+        pytest.param("apache-tvm-ffi", "0.1.10", id="vllm-0.26"),
+        pytest.param("apache-tvm-ffi", "0.1.11", id="vllm-0.36-and-sglang-1.0"),
+        pytest.param("cuda-bindings", "12.9.4", id="torch-for-cuda-12"),
+        pytest.param("cuda-bindings", "13.0.3", id="torch-for-cuda-13"),
+    ],
+)
+def test_what_an_engine_asks_for_is_allowed(name, version):
+    assert version in DEPENDENCIES[name]
+
+
+@pytest.fixture(scope="module")
+def lowest_path(tmp_path_factory):
+    """A `PYTHONPATH` that puts the lowest allowed version of each dependency before the installed one."""
+    folder = tmp_path_factory.mktemp("lowest")
+    run(*PIP, "install", "--no-compile", "--target", folder, *(f"{name}=={LOWEST[name]}" for name in DEPENDENCIES))
+    path = os.pathsep.join([str(folder), PYTHONPATH])
+    imported = json.loads(run_python(VERSIONS, path=path))
+    assert {name: Version(each) for name, each in imported.items()} == {name: Version(LOWEST[name]) for name in LOWEST}
+    return path
+
+
+def test_the_loader_passes_its_tests_at_the_lowest_versions(lowest_path, tmp_path):
+    options = ("-q", "-p", "no:cacheprovider", "--basetemp", tmp_path)
+    run(sys.executable, "-m", "pytest", *options, "tests/loader", PYTHONPATH=lowest_path)
+
+
+def test_an_entry_loads_and_checks_its_arguments_at_the_lowest_versions(compiled, lowest_path):
+    wrong_dtype, wrong_extent = run_python(CALL_WITH_A_WRONG_OUT, compiled.bundle, path=lowest_path).splitlines()
+    assert "argument #2" in wrong_dtype and "dtype" in wrong_dtype
+    assert "argument #2" in wrong_extent and "shape[1]" in wrong_extent
