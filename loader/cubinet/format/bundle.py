@@ -1,13 +1,19 @@
 """Reads bundles: the index at once, a group's rows on first use, a file only with its digest checked."""
 
+import fcntl
+import os
+import weakref
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import msgspec
 
 from cubinet.errors import BundleError, NoKernelError
+from cubinet.format.abi import KINDS
 from cubinet.format.schema import (
+    BUILT_IN_EPILOGUES,
     FORMAT_VERSION,
     INDEX_FILE,
     LIBRARY_FILE,
@@ -22,7 +28,10 @@ from cubinet.format.schema import (
     sha256,
 )
 
-_OPERANDS = {"gemm": {"a", "b", "out"}, "copy": {"src", "out"}}
+T = TypeVar("T")
+# How msgspec reports a field, a name or an array's element that a record does not declare.
+_UNKNOWN = ("Object contains unknown field", "Invalid enum value", "Expected `array` of at most")
+_OPEN_ATTEMPTS = 3
 
 
 class _Version(msgspec.Struct):
@@ -37,62 +46,102 @@ def listed(meta: bytes, name: str) -> Artifact:
 
 def _is_sound(row: Row) -> bool:
     """Whether selection can work with it. That it is also true is checked before its code is loaded."""
-    operands = {each.name for each in row.signature.tensors} if row.signature else _OPERANDS.get(row.op)
+    operands = [each.name for each in row.signature.tensors] if row.signature else KINDS[row.op].operands
+    if operands is None or row.operands.keys() != set(operands):
+        return False
     design = row.design
     if row.op == "gemm" and (len(design.tile) != 3 or design.stages < 2 or design.warps < 1):
         return False
-    return row.operands.keys() == operands and min(row.resources.shared_memory, *design.cluster) >= 0
+    return row.resources.shared_memory >= 0
+
+
+def _can_mix(first: Graph, second: Graph) -> bool:
+    """Whether one call suits both epilogues. A release may improve a built-in's arithmetic, but not its meaning."""
+    if first.name in BUILT_IN_EPILOGUES:
+        return first.ports == second.ports and first.gated == second.gated
+    return first == second
 
 
 class Bundle:
-    """One directory of artifacts, as its index described it when it was opened."""
+    """One directory of artifacts, as its index described it when it was opened. `digest` is that index's SHA-256.
+
+    For as long as it lives it holds a shared lock on that index, which tells `cubinet clean` to keep its artifacts.
+    """
 
     def __init__(self, path: Path, digest: str | None = None) -> None:
         self.path = path.absolute()
-        data = self._read(self.path / INDEX_FILE)
-        if digest is not None and sha256(data) != digest.lower():
-            raise BundleError(f"{self.path / INDEX_FILE} has SHA-256 {sha256(data)}, but {digest} was asked for")
+        self._index_path = self.path / INDEX_FILE
+        try:
+            data = self._hold_index()
+        except OSError as error:
+            raise BundleError(f"cannot read {self._index_path}: {error.strerror}") from error
+        self.digest = sha256(data)
+        if digest is not None and self.digest != digest.lower():
+            raise BundleError(f"{self._index_path} has SHA-256 {self.digest}, but {digest} was asked for")
         if (version := self.decode(data, _Version).format) != FORMAT_VERSION:
             raise BundleError(
                 f"{self.path} has format version {version}, and this loader reads {FORMAT_VERSION}; upgrade cubinet"
             )
-        self.index: Index = self.decode(data, Index)
+        self.index = self.decode(data, Index)
 
-    def decode(self, data: bytes | msgspec.Raw, kind: Any) -> Any:
+    def _hold_index(self) -> bytes:
+        for _ in range(_OPEN_ATTEMPTS):
+            descriptor = os.open(self._index_path, os.O_RDONLY)
+            weakref.finalize(self, os.close, descriptor)
+            with suppress(OSError):  # a file system without locks can still serve
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            # An index that was replaced before the lock took hold may have lost its artifacts already.
+            if os.path.samestat(os.fstat(descriptor), self._index_path.stat()):
+                break
+        with open(descriptor, "rb", closefd=False) as file:
+            return file.read()
+
+    def decode(self, data: bytes | msgspec.Raw, kind: type[T]) -> T:
         """A part of the index."""
         try:
             return msgspec.json.decode(data, type=kind)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise BundleError(f"{self.path / INDEX_FILE} is damaged: {error}") from error
+            raise (self._too_new if str(error).startswith(_UNKNOWN) else self._damaged)(str(error)) from error
+
+    def _damaged(self, cause: str) -> BundleError:
+        return BundleError(f"{self._index_path} is damaged: {cause}")
+
+    def _too_new(self, cause: str) -> BundleError:
+        return BundleError(f"{self._index_path} is damaged, or from a newer release: {cause}; upgrade cubinet")
 
     def group(self, name: str) -> list[Artifact]:
         artifacts = []
         for row in self.decode(self.index.groups.get(name, b"[]"), list[Row]):
+            if row.op not in KINDS:
+                raise self._too_new(f"{row.id} is of the unknown kind {row.op!r}")
             if row.epilogue is not None and row.epilogue not in self.index.epilogues:
-                raise BundleError(f"{self.path / INDEX_FILE} is damaged: it lacks the epilogue {row.epilogue!r}")
+                raise self._damaged(f"it lacks the epilogue {row.epilogue!r}")
             if not _is_sound(row) or row.group != name:
-                raise BundleError(f"{self.path / INDEX_FILE} is damaged: {row.id} is no record of {name!r}")
+                raise self._damaged(f"{row.id} is no record of {name!r}")
             fields = msgspec.structs.asdict(row)
-            fields["epilogue"] = self.index.epilogues.get(row.epilogue)
+            fields["epilogue"] = None if row.epilogue is None else self.index.epilogues[row.epilogue]
             artifacts.append(Artifact(**fields))
         return artifacts
 
     def checked_file(self, artifact: Artifact, name: str) -> Path:
         """The path of one of an artifact's files, once its digest has matched the index."""
         path = self.path / artifact.id / name
-        found, expected = sha256(data := self._read(path)), artifact.digests.get(name)
-        if found != expected:
-            raise BundleError(f"{path} is damaged: its SHA-256 is {found}, and the index says {expected}")
-        if name == META_FILE and listed(data, artifact.name) != artifact:
-            raise BundleError(f"{self.path / INDEX_FILE} is damaged: its row for {artifact.id} differs from {path}")
-        return path
-
-    @staticmethod
-    def _read(path: Path) -> bytes:
         try:
-            return path.read_bytes()
+            data = path.read_bytes()
         except OSError as error:
             raise BundleError(f"cannot read {path}: {error.strerror}") from error
+        found = sha256(data)
+        expected = artifact.digests.get(name)
+        if found != expected:
+            raise BundleError(f"{path} is damaged: its SHA-256 is {found}, and the index says {expected}")
+        if name == META_FILE:
+            try:
+                recorded = listed(data, artifact.name)
+            except msgspec.DecodeError as error:
+                raise self._too_new(f"{path}: {error}") from error
+            if recorded != artifact:
+                raise self._damaged(f"its row for {artifact.id} differs from {path}")
+        return path
 
 
 class Catalog:
@@ -107,13 +156,12 @@ class Catalog:
         self._tuning: dict[str, dict[str, list[Tuned]]] = {}
         for bundle in bundles:
             for name, graph in bundle.index.epilogues.items():
-                if self.epilogues.setdefault(name, graph) != graph:
+                if not _can_mix(self.epilogues.setdefault(name, graph), graph):
                     first = next(other.path for other in bundles if name in other.index.epilogues)
                     raise BundleError(f"the epilogue {name!r} has different definitions in {first} and {bundle.path}")
-        for name in {
-            name for bundle in bundles[1:] for name in bundle.index.groups if name.startswith(custom_group(""))
-        }:
-            if len({artifact.signature for artifact in self.group(name)}) > 1:
+        # Only a bundle after the first can disagree, so one bundle alone decodes no group here.
+        for name in {name for bundle in bundles[1:] for name in bundle.index.groups}:
+            if name.startswith(custom_group("")) and len({artifact.signature for artifact in self.group(name)}) > 1:
                 paths = " and ".join(str(each.path) for each in bundles if name in each.index.groups)
                 raise BundleError(f"the {name} kernel has different definitions in {paths}")
 

@@ -7,7 +7,7 @@ from msgspec import Meta, Raw, Struct
 
 from cubinet.format.dtypes import FLOATS, uses_tensor_cores
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # docs/bundle.md says when it must be raised
 INDEX_FILE = "index.json"
 LIBRARY_FILE = "kernel.so"
 CUBIN_FILE = "kernel.cubin"
@@ -17,6 +17,8 @@ MAX_RANK = 8  # axes of a copy
 SCALE_BLOCK = 128  # elements along K, and along N for B, that share a block scale
 RUN_RANK = 3  # axes along one side of a transposed tile
 SECTOR = 32  # the fewest bytes that move between L2 and memory
+# No user's epilogue may have these names. They are listed here so that opening a bundle need not trace them.
+BUILT_IN_EPILOGUES = ("bias", "activation", "residual", "linear", "alpha_beta", "scaled", "gated")
 Count = Annotated[int, Meta(ge=1)]
 
 Layout = Literal["row", "column", "any"]
@@ -24,7 +26,11 @@ Precision = Literal["full", "tf32", "fast"]  # "fast" leaves FP8 sums in the ten
 Extent = Literal["full", "row", "column", "device_scalar"]
 
 
-class Operand(Struct, frozen=True):
+class Record(Struct, frozen=True, forbid_unknown_fields=True):
+    """What is stored. A field that this release does not know may change what the others mean, so it is refused."""
+
+
+class Operand(Record, frozen=True):
     """What an artifact accepts for one tensor.
 
     `layout` names the axis with unit stride: the last for "row", the one before it for "column".
@@ -38,7 +44,7 @@ class Operand(Struct, frozen=True):
     multiple: tuple[int, int] = (1, 1)
 
 
-class Design(Struct, frozen=True, omit_defaults=True):
+class Design(Record, frozen=True, omit_defaults=True):
     """How an artifact does its work. GEMM extents are in (M, N, K) order."""
 
     tile: tuple[Count, ...]
@@ -72,7 +78,7 @@ class Axis(NamedTuple):
     target_stride: int
 
 
-class Port(Struct, frozen=True, omit_defaults=True):
+class Port(Record, frozen=True, omit_defaults=True):
     """An epilogue's input or extra output."""
 
     name: str
@@ -84,7 +90,7 @@ class Port(Struct, frozen=True, omit_defaults=True):
     reduce: Literal["sum", "max", "min"] | None = None
 
 
-class Node(Struct, frozen=True, array_like=True):
+class Node(Record, frozen=True, array_like=True):
     """One step of an epilogue. `args` are earlier nodes; `text` is a port's name or a literal."""
 
     op: str
@@ -92,7 +98,7 @@ class Node(Struct, frozen=True, array_like=True):
     text: str = ""
 
 
-class Graph(Struct, frozen=True, omit_defaults=True, cache_hash=True):
+class Graph(Record, frozen=True, omit_defaults=True, cache_hash=True):
     """A traced epilogue. Node `result` goes to `out`."""
 
     name: str
@@ -118,7 +124,7 @@ class Graph(Struct, frozen=True, omit_defaults=True, cache_hash=True):
         return tuple(port for port in self.ports if port.reduce)
 
 
-class Parameter(Struct, frozen=True, omit_defaults=True):
+class Parameter(Record, frozen=True, omit_defaults=True):
     """An operand of a user's kernel. An extent is a number or a symbol; with no shape it is a Python number."""
 
     name: str
@@ -133,7 +139,7 @@ class Parameter(Struct, frozen=True, omit_defaults=True):
         return Operand(self.dtype, self.layout, self.alignment)
 
 
-class Signature(Struct, frozen=True, omit_defaults=True):
+class Signature(Record, frozen=True, omit_defaults=True):
     """A user's kernel. `entry` is "module:function", and `source` a digest of the files that it is built from."""
 
     name: str
@@ -147,7 +153,7 @@ class Signature(Struct, frozen=True, omit_defaults=True):
         return tuple(parameter for parameter in self.parameters if parameter.shape)
 
 
-class Variant(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Variant(Record, frozen=True, kw_only=True, omit_defaults=True):
     """A family with every parameter fixed, for one architecture."""
 
     op: str
@@ -177,7 +183,7 @@ class Variant(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return uses_tensor_cores(self.operands["a"].dtype, self.precision)
 
 
-class Resources(Struct, frozen=True):
+class Resources(Record, frozen=True):
     """What a block uses: registers and spilled bytes for each thread, and bytes of shared memory."""
 
     registers: int
@@ -185,7 +191,7 @@ class Resources(Struct, frozen=True):
     spilled: int
 
 
-class Toolchain(Struct, frozen=True):
+class Toolchain(Record, frozen=True):
     """What compiled an artifact. `cuda` is the major version, `cpu` the host architecture."""
 
     dsl: str
@@ -204,7 +210,7 @@ class Artifact(Variant, frozen=True, kw_only=True, omit_defaults=True):
     digests: dict[str, str]
 
 
-class Index(Struct, frozen=True):
+class Index(Record, frozen=True):
     """`index.json`. Each group is a list of rows, decoded when a call first needs it."""
 
     format: int

@@ -1,5 +1,7 @@
 """Opening bundles, whole and otherwise."""
 
+import errno
+import fcntl
 import json
 from contextlib import suppress
 
@@ -8,8 +10,9 @@ import pytest
 
 import cubinet
 from cubinet import ArgumentError, BundleError
+from cubinet.epilogue.built_in import BUILT_IN
 from cubinet.format.bundle import Bundle, Catalog
-from cubinet.format.schema import sha256
+from cubinet.format.schema import BUILT_IN_EPILOGUES, sha256
 from cubinet.format.view import View
 from tests.support import DAMAGE, DATA, gemm_entry, run_python, synthetic_bundle, write
 
@@ -60,6 +63,80 @@ def test_an_id_cannot_point_outside_the_bundle(bundle, id):
     edit(bundle, lambda index, row: row.update(id=id))
     with pytest.raises(BundleError, match=r"is damaged.*\.id"):
         cubinet.load(bundle).find()
+
+
+NEWER = {
+    "index": lambda index, row: index.update(weights={}),
+    "row": lambda index, row: row.update(weights="int4"),
+    "operand": lambda index, row: row["operands"]["b"].update(bits=4),
+    "design": lambda index, row: row["design"].update(packed=True),
+    "resources": lambda index, row: row["resources"].update(tensor_memory=1),
+    "toolchain": lambda index, row: row["toolchain"].update(driver=14),
+    "graph": lambda index, row: index["epilogues"]["bias"].update(prologue=0),
+    "port": lambda index, row: index["epilogues"]["bias"]["ports"][0].update(packed=True),
+    "node": lambda index, row: index["epilogues"]["bias"]["nodes"][0].append("more"),
+    "layout": lambda index, row: row["operands"]["b"].update(layout="tiled"),
+    "kind": lambda index, row: row.update(op="route"),
+}
+
+
+@pytest.mark.parametrize("part", NEWER)
+def test_what_is_not_fully_understood_is_never_chosen(bundle, part):
+    edit(bundle, NEWER[part])
+    x = View.dense((64, 64), "bfloat16")
+    with pytest.raises(BundleError, match=r"bundle/index\.json .* newer release: .*; upgrade cubinet"):
+        cubinet.load(bundle).find("linear", x, x, arch="sm_90")
+
+
+def test_an_unknown_field_in_an_artifacts_own_record_stops_its_code(project):
+    project.write(gemm_entry()).build()
+    (path,) = project.bundle.glob("*/meta.json")
+    write(path, json.dumps(json.loads(path.read_bytes()) | {"weights": "int4"}))
+    edit(project.bundle, lambda index, row: row["digests"].update({"meta.json": sha256(path.read_bytes())}))
+    catalog = Catalog([Bundle(project.bundle)])
+    with pytest.raises(BundleError, match="unknown field `weights`; upgrade cubinet"):
+        catalog.library(*catalog.artifacts())
+
+
+def test_a_bundle_knows_its_digest(bundle):
+    assert Bundle(bundle).digest == sha256((bundle / "index.json").read_bytes())
+
+
+def test_a_bundle_locks_its_index_for_as_long_as_it_lives(bundle):
+    opened = Bundle(bundle)
+    with (bundle / "index.json").open() as index:
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(index, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        del opened
+        fcntl.flock(index, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def test_a_file_system_without_locks_serves(bundle, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    assert len(cubinet.load(bundle).find()) == 1
+
+
+def test_an_index_replaced_before_it_was_locked_is_opened_again(make, bundle, monkeypatch):
+    pending = [make("newer", dtype="float16") / "index.json"]
+    monkeypatch.setattr(fcntl, "flock", lambda *_: pending and pending.pop().replace(bundle / "index.json"))
+    assert [each.operands["a"].dtype for each in cubinet.load(bundle).find()] == ["float16"]
+
+
+def test_a_built_in_epilogue_may_differ_in_arithmetic_but_not_in_ports(make, bundle):
+    older = make("older", dtype="float16", epilogue="bias")
+    edit(older, lambda index, row: index["epilogues"]["bias"]["nodes"].append(["constant", [], "0.0"]))
+    kernels, x = cubinet.load(bundle, older), View.dense((64, 64), "float16")
+    assert len(kernels.find("linear", x, x, View.dense((64,), "float16"), arch="sm_90")) == 1
+    edit(older, lambda index, row: index["epilogues"]["bias"]["ports"][0].update(dtype="float32"))
+    with pytest.raises(BundleError, match="'bias' has different definitions"):
+        cubinet.load(bundle, older)
+
+
+def test_the_schema_names_every_built_in_epilogue():
+    assert set(BUILT_IN_EPILOGUES) == set(BUILT_IN)
 
 
 def test_a_row_needs_its_epilogue(bundle):

@@ -1,0 +1,85 @@
+"""What each format version means. Never edit a version's entry: raise FORMAT_VERSION, and add one."""
+
+import msgspec
+import pytest
+
+from cubinet.format import schema
+from cubinet.format.abi import entry_of
+from cubinet.format.schema import FORMAT_VERSION, Design, Graph, Parameter, Port, Record, Signature, Variant
+
+FIELDS = {
+    1: {
+        "Operand": "dtype layout alignment multiple",
+        "Design": "tile schedule warps stages cluster swap store fragment two_cta",
+        "Port": "name kind dtype optional options source reduce",
+        "Node": "op args text",
+        "Graph": "name ports nodes result gated",
+        "Parameter": "name dtype shape layout alignment written",
+        "Signature": "name entry source parameters multiples",
+        "Variant": "op family arch operands design accumulator precision max_k block_scaled grouped epilogue "
+        "signature constants",
+        "Artifact": "id name resources toolchain digests",
+        "Row": "",
+        "Resources": "registers shared_memory spilled",
+        "Toolchain": "dsl cuda cpu fingerprint",
+        "Index": "format epilogues groups tuning",
+        "Tuned": "m artifact cluster",
+        "Schedule": "cluster_m cluster_n split clusters band stream_b",
+        "Axis": "extent source_extent source_stride target_stride",
+    }
+}
+# Tensors; integers, with their counts; addresses; scalars.
+ENTRIES = {
+    1: {
+        "plain": "a b out; schedule*6; out a b; ",
+        "everything": "a b out; schedule*6 offsets scale_a*3 scale_b*3 epilogue.C*3 epilogue.total*3 epilogue.kind; "
+        "out a b offsets scale_a scale_b epilogue.C epilogue.total workspace; epilogue.alpha:float32",
+        "rows": "device; pad pieces inner*4 outer*29; out src; ",
+        "elements": "device; pad pieces inner*4 outer*29; out src; ",
+        "transpose": "device; pad x*13 y*13 outer*25; out src; ",
+        "interleave": "device; pad channels plane_stride positions per_tile is_aligned outer*25; out src; ",
+        "deinterleave": "device; pad channels plane_stride positions per_tile is_aligned outer*25; out src; ",
+        "custom": "x y; ; x y; n:int32",
+    }
+}
+
+
+def variant(op, schedule, **fields):
+    return Variant(op=op, family=op, arch="sm_90a", operands={}, design=Design((), schedule, 4), **fields)
+
+
+PORTS = (
+    Port("alpha", "scalar"),
+    Port("kind", "choice", options=("a", "b")),
+    Port("C", "full"),
+    Port("total", "column", source=0, reduce="sum"),
+)
+PARAMETERS = (Parameter("x", "float32", ("M",)), Parameter("n", "int32"), Parameter("y", "float32", ("M",)))
+VARIANTS = {
+    "plain": variant("gemm", "cooperative"),
+    "everything": variant("gemm", "cooperative", grouped=True, block_scaled=True, epilogue=Graph("e", PORTS, (), 0)),
+    **{name: variant("copy", name) for name in ("rows", "elements", "transpose", "interleave", "deinterleave")},
+    "custom": variant("custom", "custom", signature=Signature("k", "k:k", "", PARAMETERS)),
+}
+
+
+def test_a_new_field_needs_a_new_version():
+    found = {each.__name__: " ".join(each._fields) for each in (schema.Tuned, schema.Schedule, schema.Axis)}
+    for name, record in vars(schema).items():
+        if isinstance(record, type) and issubclass(record, msgspec.Struct) and record not in (Record, msgspec.Struct):
+            assert issubclass(record, Record), f"{name} would ignore unknown fields"
+            inherited = record.__base__.__struct_fields__
+            found[name] = " ".join(field for field in record.__struct_fields__ if field not in inherited)
+    assert found == FIELDS[FORMAT_VERSION]
+
+
+def spelled(slot):
+    length = f"*{slot.length}" if slot.length != 1 else ""
+    dtype = f":{slot.dtype}" if slot.dtype != "int64" else ""
+    return slot.name + length + dtype
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_other_arguments_need_a_new_version(name):
+    sections = [" ".join(map(spelled, slots)) for slots in entry_of(VARIANTS[name])]
+    assert "; ".join(sections) == ENTRIES[FORMAT_VERSION][name]
