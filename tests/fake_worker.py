@@ -31,7 +31,7 @@ def answer(job):
         toolchain=job.toolchain,
         digests={name: sha256(data) for name, data in files.items()},
     )
-    return Outcome(files | {META_FILE: msgspec.json.encode(artifact)})
+    return Outcome({META_FILE: msgspec.json.encode(artifact)} | files)
 
 
 for line in sys.stdin:

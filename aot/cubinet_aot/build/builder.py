@@ -1,22 +1,23 @@
 """A build: plan it, compile what the cache lacks, then publish the bundle."""
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import closing, nullcontext
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
 
 from cubinet.format.bundle import listed
 from cubinet.format.schema import META_FILE, Artifact
 from cubinet_aot.build import pool, store
-from cubinet_aot.build.job import Job
+from cubinet_aot.build.job import Job, Outcomes
+from cubinet_aot.build.ownership import require_own_index
 from cubinet_aot.build.plan import Shard, plan
 from cubinet_aot.errors import BuildError
+from cubinet_aot.progress import Progress, silent
 
 DEFAULT_CACHE = Path(".cache/cubinet")
 DEFAULT_TIMEOUT = 300.0
 _FAILURES_SHOWN = 10
-Progress = Callable[[int, int, str], None]
 
 
 class Report(NamedTuple):
@@ -42,7 +43,7 @@ def build(
     prune: bool = False,
     cuda: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
-    progress: Progress = lambda done, total, name: None,
+    progress: Progress = silent,
 ) -> Report:
     """Build `manifests` into the bundle `output`. On any failure the bundle that was there stays as it is.
 
@@ -52,32 +53,35 @@ def build(
     jobs = shard.of(planned.jobs) if shard else planned.jobs
     artifacts: list[Artifact] = []
 
-    def add(job: Job, files: dict[str, bytes]) -> None:
+    def add_to_bundle(job: Job, files: dict[str, bytes]) -> None:
         if not shard:
             store.write_artifact(output, job.id, files)
             artifacts.append(listed(files[META_FILE], planned.names[job.id]))
 
-    with store.locked(cache, exclusive=False), nullcontext() if shard else store.locked(output, exclusive=False):
-        missing, failures = [], []
+    with ExitStack() as held:
+        if not shard:
+            require_own_index(output)
+            held.enter_context(store.shared_with_builds(output))
+        held.enter_context(store.shared_with_builds(cache))
+
+        missing: list[Job] = []
         for job in jobs:
             if files := store.cached_artifact(cache, job.id):
-                add(job, files)
+                add_to_bundle(job, files)
             else:
                 missing.append(job)
-        if scheduler and missing:
-            from cubinet_aot.build import cluster
 
-            outcomes = cluster.run_jobs(missing, scheduler, timeout)
-        else:
-            outcomes = pool.run_jobs(missing, workers or len(os.sched_getaffinity(0)), timeout)
-        with closing(outcomes):
+        failures: list[str] = []
+        with closing(_compile(missing, workers, scheduler, timeout)) as outcomes:
             for done, (job, outcome) in enumerate(outcomes, 1):
+                name = planned.names[job.id]
                 if outcome.error is None:
                     store.cache_artifact(cache, job.id, outcome.files)
-                    add(job, outcome.files)
+                    add_to_bundle(job, outcome.files)
+                    progress(done, len(missing), name)
                 else:
-                    failures.append(f"{planned.names[job.id]}: {outcome.error}")
-                progress(done, len(missing), planned.names[job.id] + (" FAILED" if outcome.error else ""))
+                    failures.append(f"{name}: {outcome.error}")
+                    progress(done, len(missing), f"{name} FAILED")
         if failures:
             summary = (
                 f"{len(failures)} of {len(jobs)} variants failed; the rest are cached, and the bundle is unchanged"
@@ -85,4 +89,19 @@ def build(
             raise BuildError("\n".join([summary, *sorted(failures)[:_FAILURES_SHOWN]]))
         if not shard:
             store.write_index(output, artifacts, planned.tuning)
-    return Report(len(jobs), len(missing), len(jobs) - len(missing), planned.dropped, planned.pruned, planned.stale)
+    return Report(
+        variants=len(jobs),
+        compiled=len(missing),
+        cached=len(jobs) - len(missing),
+        dropped=planned.dropped,
+        pruned=planned.pruned,
+        stale=planned.stale,
+    )
+
+
+def _compile(jobs: Sequence[Job], workers: int | None, scheduler: str | None, timeout: float) -> Outcomes:
+    if scheduler and jobs:
+        from cubinet_aot.build import cluster  # Dask is an extra
+
+        return cluster.run_jobs(jobs, scheduler, timeout)
+    return pool.run_jobs(jobs, workers or len(os.sched_getaffinity(0)), timeout)

@@ -3,17 +3,17 @@
 import queue
 import secrets
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import msgspec
 
 from cubinet.format.schema import Toolchain
 from cubinet_aot.build import pool, toolchain
-from cubinet_aot.build.job import Job, Outcome
+from cubinet_aot.build.job import Job, Outcome, Outcomes
 from cubinet_aot.errors import BuildError
 
 try:
@@ -21,6 +21,7 @@ try:
 except ModuleNotFoundError as error:
     raise BuildError(f"--scheduler needs the package {error.name}; install cubinet[cluster]") from None
 
+T = TypeVar("T")
 _BATCH = 1000  # jobs in one message to the scheduler
 _thread = threading.local()
 
@@ -36,18 +37,20 @@ def _require(wanted: Toolchain, dask_worker: distributed.Worker) -> None:
 
 def _compile(build: str, timeout: float, message: bytes) -> bytes:
     """Runs on a worker."""
-    job, host = msgspec.json.decode(message, type=Job), distributed.get_worker()
+    job = msgspec.json.decode(message, type=Job)
+    host = distributed.get_worker()
     # A cluster outlives its builds, and its packages may have been upgraded since the last.
     if getattr(_thread, "build", None) != build:
         _require(job.toolchain, host)
         if hasattr(_thread, "worker"):
             _thread.worker.close()
-        _thread.build, _thread.worker = build, pool.Worker()
+        _thread.build = build
+        _thread.worker = pool.Worker()
     outcome = _thread.worker.run(job, timeout)
     return msgspec.json.encode(Outcome(error=f"on {host.address}: {outcome.error}") if outcome.error else outcome)
 
 
-def _while_staffed(client: distributed.Client, wait: Callable[..., Any], timeout: float) -> Any:
+def _while_staffed(client: distributed.Client, wait: Callable[..., T], timeout: float) -> T:
     """Dask itself would wait for a worker forever."""
     while True:
         with suppress(queue.Empty, TimeoutError):
@@ -56,11 +59,11 @@ def _while_staffed(client: distributed.Client, wait: Callable[..., Any], timeout
             raise BuildError(f"the cluster has no workers, and nothing came back from it for {timeout:g} s")
 
 
-def _outcomes(
-    client: distributed.Client, jobs: Sequence[Job], timeout: float
-) -> Generator[tuple[Job, Outcome], None, None]:
+def _outcomes(client: distributed.Client, jobs: Sequence[Job], timeout: float) -> Outcomes:
     client.run(_require, jobs[0].toolchain)  # workers that join later are checked at their first job
-    task, messages = partial(_compile, secrets.token_hex(8), timeout), [*map(msgspec.json.encode, jobs)]
+    task = partial(_compile, secrets.token_hex(8), timeout)
+    messages = [msgspec.json.encode(job) for job in jobs]
+    # No other name may hold the futures, or the cluster would keep every result until the end.
     pending = dict(zip(client.map(task, messages, key="compile", pure=False, batch_size=_BATCH), jobs, strict=True))
     finished: queue.SimpleQueue[distributed.Future] = queue.SimpleQueue()
     for future in pending:
@@ -76,7 +79,7 @@ def _outcomes(
         yield pending.pop(future), outcome
 
 
-def run_jobs(jobs: Sequence[Job], address: str, timeout: float) -> Generator[tuple[Job, Outcome], None, None]:
+def run_jobs(jobs: Sequence[Job], address: str, timeout: float) -> Outcomes:
     """Yields outcomes as they come. The scheduler gives a lost worker's jobs to the others."""
     try:
         client = distributed.Client(address, set_as_default=False)

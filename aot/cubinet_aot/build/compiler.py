@@ -15,8 +15,8 @@ import msgspec
 from cutlass import cute
 
 from cubinet.format.schema import CUBIN_FILE, ENTRY, LIBRARY_FILE, META_FILE, Artifact, Resources, sha256
-from cubinet_aot.build.cubin import inspect_cubin
-from cubinet_aot.build.job import Job
+from cubinet_aot.build.cubin import capability_of, inspect_cubin
+from cubinet_aot.build.job import SYMBOL_PREFIX, Job
 from cubinet_aot.build.toolchain import c_compiler, libraries
 from cubinet_aot.errors import BuildError
 
@@ -51,7 +51,9 @@ def compile_job(job: Job) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as scratch, _importable(job.sources, Path(scratch)), warnings.catch_warnings():
         kernel = pkgutil.resolve_name(job.kernel)(variant)
         if not job.sources:
-            kernel.kernel.set_name_prefix(f"cubinet_{job.label}", remove_cutlass_symbol=True, keep_mangled_name=False)
+            kernel.kernel.set_name_prefix(
+                SYMBOL_PREFIX + job.label, remove_cutlass_symbol=True, keep_mangled_name=False
+            )
             warnings.simplefilter("error")
         options = f"{_OPTIONS} --gpu-arch {variant.arch} --dump-dir {shlex.quote(scratch)}"
         compiled = cute.compile(kernel, *kernel.fake_arguments(), options=options)
@@ -64,7 +66,7 @@ def compile_job(job: Job) -> dict[str, bytes]:
         files = {LIBRARY_FILE: Path(scratch, LIBRARY_FILE).read_bytes(), CUBIN_FILE: bytes(compiled.__cubin__)}
 
     cubin = inspect_cubin(files[CUBIN_FILE])
-    if cubin.capability != int(variant.arch.strip("sm_af")):
+    if cubin.capability != capability_of(variant.arch):
         raise BuildError(f"the cubin is for sm_{cubin.capability}, and {variant.arch} was asked for")
     if cubin.stack and not job.may_spill:
         raise BuildError(f"it spills registers: {cubin.stack} bytes of stack for each thread; use a smaller tile")
@@ -76,4 +78,5 @@ def compile_job(job: Job) -> dict[str, bytes]:
         toolchain=toolchain,
         digests={name: sha256(data) for name, data in files.items()},
     )
-    return files | {META_FILE: msgspec.json.format(msgspec.json.encode(artifact, order="deterministic")) + b"\n"}
+    # The record is written first, as it proves whose folder it is if the build is then interrupted.
+    return {META_FILE: msgspec.json.format(msgspec.json.encode(artifact, order="deterministic")) + b"\n"} | files

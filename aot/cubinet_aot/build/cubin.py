@@ -6,7 +6,12 @@ from typing import NamedTuple
 
 from elftools.elf.elffile import ELFFile
 
-_SIZED, _FRAME_SIZE, _REGISTER_COUNT = 0x04, 0x11, 0x2F
+# `.nv.info` is a list of attributes. A sized one is followed by a payload: here, a kernel's symbol and a value.
+_HEADER = struct.Struct("<BBH")  # form, attribute, bytes of payload
+_PAYLOAD = struct.Struct("<II")
+_SIZED = 0x04
+_FRAME_SIZE = 0x11
+_REGISTER_COUNT = 0x2F
 _ARCH_SHIFT = {7: 0, 8: 8}  # by ELF ABI version: where the flags hold the architecture
 
 
@@ -18,14 +23,24 @@ class Cubin(NamedTuple):
     stack: int
 
 
+def capability_of(arch: str) -> int:
+    """90 for "sm_90a"."""
+    return int(arch.removeprefix("sm_").rstrip("af"))
+
+
 def inspect_cubin(data: bytes) -> Cubin:
     elf = ELFFile(io.BytesIO(data))
     section = elf.get_section_by_name(".nv.info")
-    info, offset, most = section.data() if section else b"", 0, {_FRAME_SIZE: 0, _REGISTER_COUNT: 0}
+    info = section.data() if section else b""
+    most = {_FRAME_SIZE: 0, _REGISTER_COUNT: 0}
+    offset = 0
     while offset < len(info):
-        form, attribute, size = struct.unpack_from("<BBH", info, offset)
+        form, attribute, size = _HEADER.unpack_from(info, offset)
+        offset += _HEADER.size
         if attribute in most:
-            most[attribute] = max(most[attribute], struct.unpack_from("<I", info, offset + 8)[0])
-        offset += 4 + (size if form == _SIZED else 0)
-    capability = elf["e_flags"] >> _ARCH_SHIFT[elf["e_ident"]["EI_ABIVERSION"]] & 0xFF
-    return Cubin(capability, most[_REGISTER_COUNT], most[_FRAME_SIZE])
+            _, value = _PAYLOAD.unpack_from(info, offset)
+            most[attribute] = max(most[attribute], value)
+        if form == _SIZED:
+            offset += size
+    shift = _ARCH_SHIFT[elf["e_ident"]["EI_ABIVERSION"]]
+    return Cubin(capability=(elf["e_flags"] >> shift) & 0xFF, registers=most[_REGISTER_COUNT], stack=most[_FRAME_SIZE])

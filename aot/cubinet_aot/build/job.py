@@ -1,8 +1,12 @@
 """What passes between a build and its compile workers."""
 
+from collections.abc import Generator
+
 from msgspec import Struct
 
 from cubinet.format.schema import Toolchain, Variant
+
+SYMBOL_PREFIX = "cubinet_"  # a built-in kernel's symbol is this, then its label
 
 
 class Job(Struct, frozen=True):
@@ -22,3 +26,6 @@ class Outcome(Struct, frozen=True):
 
     files: dict[str, bytes] = {}
     error: str | None = None
+
+
+Outcomes = Generator[tuple[Job, Outcome], None, None]  # closing it stops the work

@@ -35,6 +35,11 @@ class Shard(NamedTuple):
         return sorted(jobs, key=lambda job: (job.label, job.id))[self.number - 1 :: self.total]
 
 
+def matches(names: Sequence[str], patterns: Sequence[str]) -> bool:
+    """Whether `--only` keeps what has these names. A name such as "layers[0]" also matches itself."""
+    return any(name == pattern or fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+
 def plan(manifests: Sequence[Path], *, only: Sequence[str] = (), prune: bool = False, cuda: int | None = None) -> Plan:
     expansion = manifest.expand(manifests)
     tables = tuning_files.beside(manifests)
@@ -43,7 +48,7 @@ def plan(manifests: Sequence[Path], *, only: Sequence[str] = (), prune: bool = F
     for variant, entries in expansion.variants.values():
         labels.add(label := identity.label(variant))
         names = [*entries, label, *(f"{entry}/{label}" for entry in entries)]
-        if not only or any(name == pattern or fnmatchcase(name, pattern) for name in names for pattern in only):
+        if not only or matches(names, only):
             wanted.append((f"{min(entries)}/{label}", label, variant))
     if not wanted:
         entry_names = sorted(set().union(*(entries for _, entries in expansion.variants.values())))

@@ -7,13 +7,13 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 
 import msgspec
 
-from cubinet_aot.build.job import Job, Outcome
+from cubinet_aot.build.job import Job, Outcome, Outcomes
 
 WORKER = [sys.executable, "-P", "-m", "cubinet_aot.build.worker"]
 _JOBS_PER_PROCESS = 100  # the compiler's memory grows with each
@@ -74,7 +74,7 @@ class Worker:
         self._log.close()
 
 
-def run_jobs(jobs: Sequence[Job], workers: int, timeout: float) -> Generator[tuple[Job, Outcome], None, None]:
+def run_jobs(jobs: Sequence[Job], workers: int, timeout: float) -> Outcomes:
     """Yields outcomes as they come."""
     everyone = [Worker() for _ in range(min(workers, len(jobs)))]
     idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()

@@ -1,97 +1,136 @@
 """Folders of artifacts on disk: the build cache, and the bundle that a build writes."""
 
-import fcntl
 import os
 import re
 import secrets
-import shutil
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
-from cubinet.format.schema import FORMAT_VERSION, INDEX_FILE, META_FILE, Artifact, Index, Row, sha256
+from cubinet.format.schema import (
+    CUBIN_FILE,
+    FORMAT_VERSION,
+    INDEX_FILE,
+    LIBRARY_FILE,
+    META_FILE,
+    Artifact,
+    Index,
+    Row,
+    Tuned,
+    sha256,
+)
+from cubinet_aot import disk
+from cubinet_aot.build.ownership import require_own_index
 
-_SEAL = "meta.sha256"  # written last, so that an entry counts only once it is whole
-_OURS = re.compile(r"[0-9a-f]{20}|\.partial-[0-9a-f]{16}")
+Tuning = Mapping[str, Mapping[str, Sequence[Tuned]]]  # by GPU name, then by problem
 
-
-def _read(path: Path) -> bytes | None:
-    try:
-        return path.read_bytes()
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-
-
-def write_file(path: Path, data: bytes, scratch: Path) -> None:
-    """Replace `path` in one step, by way of `scratch`, unless it already holds `data`."""
-    if _read(path) != data:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = scratch / f".partial-{secrets.token_hex(8)}"
-        try:
-            partial.write_bytes(data)
-            partial.replace(path)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, str(path)) from error
-        finally:
-            partial.unlink(missing_ok=True)
+ARTIFACT_FILES = (LIBRARY_FILE, CUBIN_FILE, META_FILE)
+SEAL_FILE = "meta.sha256"  # written last, so that an entry of the cache counts only once it is whole
+_USE_LOCK = ".cubinet-lock"
+_PUBLISH_LOCK = ".cubinet-publish-lock"
+_RETIRED_INDEX = re.compile(r"\.cubinet-index-[0-9a-f]{16}")
+_SYNC_THREADS = 16  # a journal commits all the syncs that are waiting at once
 
 
-@contextmanager
-def locked(folder: Path, *, exclusive: bool) -> Iterator[None]:
-    """Builds share a folder; cleaning waits to have it alone."""
-    folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
-        yield
-    finally:
-        os.close(descriptor)
+def shared_with_builds(folder: Path) -> AbstractContextManager[None]:
+    """Keeps cleaning away. A read-only folder needs no lock, as nothing can be lost from it."""
+    if folder.is_dir() and not os.access(folder, os.W_OK):
+        return nullcontext()
+    return disk.locked(folder / _USE_LOCK, exclusive=False)
+
+
+def alone(folder: Path) -> AbstractContextManager[None]:
+    """Waits until no build uses the folder, and keeps new ones waiting."""
+    return disk.locked(folder / _USE_LOCK, exclusive=True)
 
 
 def write_artifact(folder: Path, id: str, files: Mapping[str, bytes]) -> None:
+    # Syncing each file would be slow. A cache's are checked at each use, and a bundle's are synced with its index.
     for name, data in files.items():
-        write_file(folder / id / name, data, folder)
+        disk.write_file(folder / id / name, data, scratch=folder, durable=False)
 
 
 def cache_artifact(cache: Path, id: str, files: Mapping[str, bytes]) -> None:
-    write_artifact(cache, id, {**files, _SEAL: sha256(files[META_FILE]).encode()})
+    write_artifact(cache, id, {**files, SEAL_FILE: sha256(files[META_FILE]).encode()})
 
 
 def cached_artifact(cache: Path, id: str) -> dict[str, bytes] | None:
     """Its files, or None if any is missing or damaged."""
-    meta = _read(cache / id / META_FILE)
-    if meta is None or _read(cache / id / _SEAL) != sha256(meta).encode():
+    meta = disk.read_if_present(cache / id / META_FILE)
+    if meta is None or disk.read_if_present(cache / id / SEAL_FILE) != sha256(meta).encode():
         return None
-    files = {}
+    # The record goes first, as it proves whose folder it is if the build is then interrupted.
+    files = {META_FILE: meta}
     for name, digest in msgspec.json.decode(meta, type=Artifact).digests.items():
-        if (data := _read(cache / id / name)) is None or sha256(data) != digest:
+        data = disk.read_if_present(cache / id / name)
+        if data is None or sha256(data) != digest:
             return None
         files[name] = data
-    return files | {META_FILE: meta}
+    return files
 
 
-def write_index(bundle: Path, artifacts: Sequence[Artifact], tuning: Mapping[str, Any]) -> None:
-    """Publishes the bundle, so every artifact must be in place."""
+def _raw(value: object) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.encode(value, order="deterministic"))
+
+
+def encode_index(artifacts: Collection[Artifact], tuning: Tuning) -> bytes:
     groups: dict[str, list[Row]] = {}
     for artifact in sorted(artifacts, key=lambda each: (each.name, each.id)):
         fields = msgspec.structs.asdict(artifact)
-        fields["epilogue"] = artifact.epilogue and artifact.epilogue.name
+        fields["epilogue"] = artifact.epilogue.name if artifact.epilogue else None
         groups.setdefault(artifact.group, []).append(Row(**fields))
-    epilogues = {each.epilogue.name: each.epilogue for each in artifacts if each.epilogue}
-    index = Index(FORMAT_VERSION, epilogues, groups, dict(tuning))  # type: ignore[arg-type]
-    write_file(bundle / INDEX_FILE, msgspec.json.encode(index, order="deterministic") + b"\n", bundle)
+    index = Index(
+        format=FORMAT_VERSION,
+        epilogues={each.epilogue.name: each.epilogue for each in artifacts if each.epilogue},
+        groups={name: _raw(rows) for name, rows in groups.items()},
+        tuning={gpu: _raw(table) for gpu, table in tuning.items()},
+    )
+    return msgspec.json.encode(index, order="deterministic") + b"\n"
 
 
-def remove_all_but(folder: Path, keep: Collection[str]) -> int:
-    """Delete other artifacts, and what interrupted builds left. Returns how many artifacts went."""
-    stale = [path for path in folder.iterdir() if _OURS.fullmatch(path.name) and path.name not in keep]
-    folders = [path for path in stale if path.is_dir() and not path.is_symlink()]
-    for path in stale:
-        if path in folders:
-            shutil.rmtree(path)
-        elif path.name.startswith("."):
-            path.unlink()
-    return len(folders)
+def write_index(bundle: Path, artifacts: Collection[Artifact], tuning: Tuning) -> None:
+    """Publishes the bundle, so every artifact must be in place."""
+    index = bundle / INDEX_FILE
+    data = encode_index(artifacts, tuning)
+    if disk.read_if_present(index) == data:
+        return
+    _sync_artifacts(bundle, artifacts)
+    # Builds take turns here, or one could replace an index that the other has just published and it has not retired.
+    with disk.locked(bundle / _PUBLISH_LOCK, exclusive=True):
+        require_own_index(bundle)
+        # A server holds a lock on the index that it opened. With a second name, that file can still be asked.
+        with suppress(OSError):  # there is no index yet, or this file system has no hard links
+            os.link(index, bundle / f".cubinet-index-{secrets.token_hex(8)}")
+        try:
+            disk.write_file(index, data)
+        finally:
+            indexes_in_use(bundle)
+
+
+def _sync_artifacts(bundle: Path, artifacts: Iterable[Artifact]) -> None:
+    """So that after a power cut no index lists a file that never reached the disk."""
+    paths: list[Path] = []
+    for artifact in artifacts:
+        if artifact.digests:
+            paths += [bundle / artifact.id / name for name in artifact.digests]
+            paths.append(bundle / artifact.id)
+    if paths:
+        with ThreadPoolExecutor(_SYNC_THREADS) as threads:
+            list(threads.map(disk.sync, [*paths, bundle]))
+
+
+def indexes_in_use(bundle: Path) -> list[Path]:
+    """The replaced indexes that a process still has open. The others are removed."""
+    in_use = []
+    for path in bundle.iterdir():
+        if _RETIRED_INDEX.fullmatch(path.name):
+            try:
+                is_removed = disk.remove_unless_locked(path)
+            except PermissionError:  # another user's, so it cannot be asked
+                is_removed = False
+            if not is_removed:
+                in_use.append(path)
+    return in_use

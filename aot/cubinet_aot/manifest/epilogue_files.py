@@ -5,8 +5,8 @@ import runpy
 import sys
 import sysconfig
 import traceback
+from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -25,10 +25,10 @@ _NOT_THE_USERS = (
 
 
 class EpilogueFiles:
-    """Runs each file once."""
+    """Runs each file once. What it prints goes to standard error, since standard output may be JSON."""
 
     def __init__(self) -> None:
-        self._files: dict[Path, dict[str, Any]] = {}
+        self._files: dict[Path, dict[str, object]] = {}
 
     def graph(self, reference: str, folder: Path) -> Graph | None:
         """`reference` is "none", a built-in, "file.py:function" or a recorded "graph.json", relative to `folder`."""
@@ -51,25 +51,29 @@ class EpilogueFiles:
         if found.function.__name__ in ("none", *BUILT_IN):
             raise BadValue(f"{definition}: {found.function.__name__} is the name of a built-in epilogue; rename it")
         try:
-            return found.trace()
+            with redirect_stdout(sys.stderr):
+                return found.trace()
         except (Exception, SystemExit) as error:
             raise BadValue(_located(error, definition)) from error
 
-    def _run(self, path: Path) -> dict[str, Any]:
+    def _run(self, path: Path) -> dict[str, object]:
         if path not in self._files:
             # As for a script, modules beside the file can be imported; they are forgotten afterwards.
-            folder, modules, writes = str(path.parent.absolute()), set(sys.modules), sys.dont_write_bytecode
+            folder = str(path.parent.absolute())
+            modules = set(sys.modules)
+            dont_write_bytecode = sys.dont_write_bytecode
             sys.path.insert(0, folder)
             sys.dont_write_bytecode = True
             try:
-                self._files[path] = runpy.run_path(str(path))
+                with redirect_stdout(sys.stderr):
+                    self._files[path] = runpy.run_path(str(path))
             except (Exception, SystemExit) as error:
                 raise BadValue(_located(error, str(path))) from error
             finally:
                 for name in [name for name in set(sys.modules) - modules if _was_found_in(Path(folder), name)]:
                     del sys.modules[name]
                 sys.path.remove(folder)
-                sys.dont_write_bytecode = writes
+                sys.dont_write_bytecode = dont_write_bytecode
         return self._files[path]
 
 

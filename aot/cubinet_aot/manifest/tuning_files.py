@@ -1,6 +1,5 @@
 """Tuning files: what `cubinet tune` measured on one GPU model, and what a build makes of that."""
 
-import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -8,8 +7,9 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
+from cubinet.format import toml
 from cubinet.format.schema import Tuned, Variant
-from cubinet_aot.build.store import write_file
+from cubinet_aot.disk import write_file
 from cubinet_aot.errors import ManifestError
 from cubinet_aot.manifest.file import read_toml
 
@@ -47,14 +47,19 @@ def read(path: Path) -> Table:
 
 
 def write(path: Path, table: Table) -> None:
-    lines = [_HEADER, f"format = {table.format}", f"gpu = {json.dumps(table.gpu)}", "", "[problems]"]
+    if path.exists():
+        read(path)  # only a tuning file may be replaced
+    lines = [_HEADER, toml.pair("format", table.format), toml.pair("gpu", table.gpu), "", "[problems]"]
     for key, rows in sorted(table.problems.items()):
-        cells = (
-            f'  [{m}, "{name}", {list(cluster)}, {ours:.1f}, {theirs:.1f}],'
-            for m, name, cluster, ours, theirs in sorted(rows)
-        )
-        lines += [f"{json.dumps(key)} = [", *cells, "]"]
-    write_file(path, "\n".join([*lines, ""]).encode(), path.parent)
+        lines.append(toml.pair(key, [_rounded(row) for row in sorted(rows)], tall=True))
+    write_file(path, "\n".join([*lines, ""]).encode())
+
+
+def _rounded(row: Measured) -> Measured:
+    """Finer digits are noise, and would change with each run."""
+    return row._replace(
+        microseconds=round(float(row.microseconds), 1), torch_microseconds=round(float(row.torch_microseconds), 1)
+    )
 
 
 def beside(manifests: Sequence[Path]) -> list[Table]:

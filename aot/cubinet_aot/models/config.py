@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +30,9 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu"}
 _ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+_QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json")
+_TOWER_KEY = re.compile(r"(vision|visual|audio|speech|video|image)_config")
 _VOCABULARY_PADDING = 64  # as in vLLM and SGLang
 
 
@@ -38,6 +42,7 @@ class Model(NamedTuple):
     title: str
     fused: list[Case]
     separate: list[Case]
+    left_out: list[str]  # the parts of the model whose layers are in neither
 
 
 class _Config:
@@ -116,7 +121,7 @@ def _gpt2(config: _Config) -> tuple[list[Case], list[Case]]:
     return fused, [case._replace(name=f"{case.name} (Conv1D)", b_layout="row", activation="none") for case in fused]
 
 
-def _language_model(path: Path) -> dict[str, Any]:
+def _load(path: Path) -> dict[str, Any]:
     try:
         values = json.loads(path.read_bytes())
     except OSError as error:
@@ -125,8 +130,28 @@ def _language_model(path: Path) -> dict[str, Any]:
         raise ManifestError(f"{path}: is not valid JSON: {error}") from error
     if not isinstance(values, dict) or "model_type" not in values:
         raise ManifestError(f"{path}: has no model_type, so it is not a Hugging Face model's config.json")
+    return values
+
+
+def _quantization_mark(path: Path, values: dict[str, Any]) -> str | None:
+    """What says that the checkpoint is quantized. Each tool has a way of its own."""
+    for key in _QUANTIZATION_KEYS:
+        if values.get(key):
+            return f"a {key}"
+    for name in _QUANTIZATION_FILES:
+        if (path.parent / name).exists():
+            return f"{name} beside it"
+    return None
+
+
+def _towers(values: dict[str, Any]) -> list[str]:
+    matches = (_TOWER_KEY.fullmatch(key) for key, value in values.items() if value is not None)
+    return [f"the {match[1]} tower ({match[0]}), whose calls kernels.record() can add" for match in matches if match]
+
+
+def _language_model(path: Path, values: dict[str, Any]) -> dict[str, Any]:
     if isinstance(text := values.get("text_config"), dict):
-        shared = {key: values[key] for key in ("dtype", "torch_dtype", "quantization_config") if values.get(key)}
+        shared = {key: values[key] for key in ("dtype", "torch_dtype", *_QUANTIZATION_KEYS) if values.get(key)}
         values = {"model_type": values["model_type"]} | text | shared
     kind = "gemma3_text" if values["model_type"] == "gemma3" else str(values["model_type"])
     if experts := next((key for key in _EXPERT_COUNTS if values.get(key)), None):
@@ -139,12 +164,18 @@ def _language_model(path: Path) -> dict[str, Any]:
     return _DEFAULTS[kind] | values | {"model_type": kind}
 
 
+def config_file(path: Path) -> Path:
+    return path / "config.json" if path.is_dir() else path
+
+
 def read(path: Path, tp: int, dtype: str | None = None) -> Model:
-    path = path / "config.json" if path.is_dir() else path
-    values = _language_model(path)
-    if values.get("quantization_config") and dtype is None:
+    path = config_file(path)
+    whole = _load(path)
+    values = _language_model(path, whole)
+    if dtype is None and (mark := _quantization_mark(path, values)):
         raise ManifestError(
-            f"{path}: has a quantization_config, which init does not describe; give --dtype to serve it dequantized"
+            f"{path}: has {mark}, so the checkpoint is quantized, which init does not describe; "
+            "give --dtype to serve it dequantized"
         )
     with at_key(*(("init", "--dtype") if dtype else (str(path), "dtype"))):
         dtype = word(*FLOATS)(dtype or values.get("dtype") or values.get("torch_dtype") or "bfloat16")
@@ -156,4 +187,4 @@ def read(path: Path, tp: int, dtype: str | None = None) -> Model:
     fused.append(_layer("lm_head" if padded == plain else "lm_head (padded)", padded, hidden))
     separate.append(_layer("lm_head", plain, hidden))
     fused, separate = ([case._replace(dtype=dtype) for case in cases] for cases in (fused, separate))
-    return Model(f"{kind} in {dtype} with tp = {tp}", fused, separate)
+    return Model(f"{kind} in {dtype} with tp = {tp}", fused, separate, _towers(whole))

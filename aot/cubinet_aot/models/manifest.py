@@ -1,10 +1,10 @@
 """Writes the manifest that serves a model's layers."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from cubinet.errors import ArgumentError
+from cubinet.format import toml
 from cubinet.format.dtypes import ITEMSIZE
 from cubinet.ops.gemm.problem import LINEAR_EPILOGUES
 from cubinet.selection.device import Device
@@ -41,22 +41,18 @@ def _workload(case: Case) -> dict[str, Any]:
     options = {
         key: getattr(case, key) for key, default in Case._field_defaults.items() if getattr(case, key) != default
     }
-    return {"name": case.name, "dtype": case.dtype, **options, "shape": case.shape}
+    return {"name": case.name, "dtype": case.dtype, **options, "shape": case.shape, "m": {"from": 1, "to": case.m}}
 
 
-def _table(kind: str, keys: Mapping[str, Any]) -> str:
-    """JSON spells these values as TOML does."""
-    return "\n".join([f"[[{kind}]]", *(f"{key} = {json.dumps(value)}" for key, value in keys.items())])
-
-
-def text(title: str, cases: Sequence[Case], archs: Sequence[str]) -> str:
+def text(title: str, cases: Sequence[Case], archs: Sequence[str], notes: Sequence[str] = ()) -> str:
     """Each case stands for every M up to its own. Layers that make the same call share an entry."""
     names: dict[Case, dict[str, None]] = {}
     for case in cases:
         case.problem()  # refuses sizes past the loader's limits
         names.setdefault(case._replace(name=""), {})[case.name] = None
     layers = [case._replace(name=", ".join(each)) for case, each in names.items()]
-    gemms = dict.fromkeys(_table("gemm", _gemm(case, _target(arch))) for arch in archs for case in layers)
-    workloads = [f"{_table('workload', _workload(case))}\nm = {{ from = 1, to = {case.m} }}" for case in layers]
+    gemms = dict.fromkeys(toml.table("gemm", _gemm(case, _target(arch))) for arch in archs for case in layers)
+    workloads = [toml.table("workload", _workload(case)) for case in layers]
     header = f"# The linear layers of {title}. A shape is [N, K] on each GPU, and M counts tokens."
+    header += "".join(f"\n# {note}" for note in notes)
     return "\n\n".join([header, *gemms, *workloads]) + "\n"

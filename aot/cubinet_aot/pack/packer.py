@@ -1,31 +1,30 @@
 """Turns a bundle into a wheel: an importable package with `index.json` beside its `__init__.py`."""
 
 import io
-import keyword
 import re
-import sys
-import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from elftools.elf.elffile import ELFFile
 from elftools.elf.gnuversions import GNUVerNeedSection
 from packaging.tags import Tag
-from packaging.utils import InvalidName, canonicalize_name
-from packaging.version import InvalidVersion, Version
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.version import Version
 
 from cubinet.errors import ArgumentError, BundleError
 from cubinet.format.bundle import Bundle, Catalog
-from cubinet.format.schema import CUBIN_FILE, INDEX_FILE, LIBRARY_FILE, META_FILE, Artifact, sha256
+from cubinet.format.schema import INDEX_FILE, LIBRARY_FILE, Artifact, Tuned, sha256
 from cubinet.selection.device import Device
 from cubinet_aot.build import store
+from cubinet_aot.disk import write_file
+from cubinet_aot.pack.names import package_name, package_version
 from cubinet_aot.pack.wheel_file import wheel
 from cubinet_aot.verify.files import faults
 
 _OLDEST_GLIBC = 17  # the minor version from which manylinux covers every CPU
 _FAULTS_SHOWN = 10
-_TAKEN = {"cubinet", "cubinet_aot", "msgspec", "torch", "tvm_ffi", "apache_tvm_ffi", *sys.stdlib_module_names}
 
 
 class Report(NamedTuple):
@@ -35,28 +34,6 @@ class Report(NamedTuple):
     package: str
     artifacts: int
     digest: str
-
-
-def _package(name: str) -> str:
-    try:
-        package = canonicalize_name(name, validate=True).replace("-", "_")
-    except InvalidName:
-        package = ""
-    if not (name.isascii() and package.isidentifier()) or len(name) > 100:
-        raise ArgumentError(
-            f"--name {name!r:.120} must be up to 100 ASCII letters, digits, '-', '_' and '.', "
-            "starting with a letter and ending in a letter or digit"
-        )
-    if package in _TAKEN or keyword.iskeyword(package):
-        raise ArgumentError(f"--name {name!r} would be imported as {package}, which Python or Cubinet already uses")
-    return package
-
-
-def _version(text: str) -> Version:
-    try:
-        return Version(text)
-    except InvalidVersion:
-        raise ArgumentError(f"--version {text!r:.80} is not a Python package's version, such as 1.2.0") from None
 
 
 def _chosen(artifacts: list[Artifact], archs: Sequence[str]) -> list[Artifact]:
@@ -74,14 +51,13 @@ def _chosen(artifacts: list[Artifact], archs: Sequence[str]) -> list[Artifact]:
 
 def _index(catalog: Catalog, artifacts: Sequence[Artifact]) -> bytes:
     """Of only these artifacts, with the tuning rows that name them."""
-    ids, tuning = {each.id for each in artifacts}, {}
+    ids = {each.id for each in artifacts}
+    tuning: dict[str, dict[str, list[Tuned]]] = {}
     for gpu in catalog.bundles[0].index.tuning:
         rows = {key: [row for row in rows if row.artifact in ids] for key, rows in catalog.tuning(gpu).items()}
         if table := {key: kept for key, kept in rows.items() if kept}:
             tuning[gpu] = table
-    with tempfile.TemporaryDirectory() as scratch:
-        store.write_index(Path(scratch), artifacts, tuning)
-        return Path(scratch, INDEX_FILE).read_bytes()
+    return store.encode_index(artifacts, tuning)
 
 
 def _glibc_needs(library: bytes) -> Iterator[int]:
@@ -100,8 +76,20 @@ def _tag(artifacts: Sequence[Artifact], files: dict[str, bytes]) -> Tag:
     return Tag("py3", "none", f"manylinux_2_{max([_OLDEST_GLIBC, *needs])}_{cpus[0]}")
 
 
-def pack(bundle: Path, name: str, version: str, archs: Sequence[str], folder: Path) -> Report:
-    package, release, catalog = _package(name), _version(version), Catalog([Bundle(bundle)])
+def _same_release(folder: Path, package: str, version: Version, cpu: str) -> Iterator[Path]:
+    """The wheels that pip would take for this one, however their version is spelled and whatever their glibc."""
+    for path in folder.glob(f"{package}-*-manylinux_*_{cpu}.whl"):
+        with suppress(InvalidWheelFilename):
+            _, found, _, _ = parse_wheel_filename(path.name)
+            if found == version:
+                yield path
+
+
+def pack(bundle: Path, name: str, version: str, archs: Sequence[str], folder: Path, *, force: bool = False) -> Report:
+    """Writes the wheel into `folder`. Only with `force` does a version that is there get other contents."""
+    package = package_name(name)
+    release = package_version(version)
+    catalog = Catalog([Bundle(bundle)])
     if not (listed := list(catalog.artifacts())):
         raise BundleError(f"{bundle} has no artifacts")
     artifacts = _chosen(listed, archs)
@@ -110,7 +98,7 @@ def pack(bundle: Path, name: str, version: str, archs: Sequence[str], folder: Pa
     files = {
         f"{each.id}/{file}": catalog.checked_file(each, file).read_bytes()
         for each in artifacts
-        for file in (LIBRARY_FILE, CUBIN_FILE, META_FILE)
+        for file in store.ARTIFACT_FILES
     }
     files[INDEX_FILE] = _index(catalog, artifacts)
     files["__init__.py"] = f'"""GPU kernels. Open them with cubinet.load(package="{package}")."""\n'.encode()
@@ -120,5 +108,9 @@ def pack(bundle: Path, name: str, version: str, archs: Sequence[str], folder: Pa
         "Classifier: Private :: Do Not Upload",
     ]
     file, data = wheel(package, release, _tag(artifacts, files), headers, files)
-    store.write_file(folder / file, data, folder)
+    for path in _same_release(folder, package, release, artifacts[0].toolchain.cpu):
+        # pip does not install a version again, so two contents of one version would leave servers on the old one.
+        if not force and path.read_bytes() != data:
+            raise ArgumentError(f"{path} exists with other contents; give a new --version, or write it with --force")
+    write_file(folder / file, data)
     return Report(str(folder / file), package, len(artifacts), sha256(files[INDEX_FILE]))

@@ -10,6 +10,8 @@ from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 from packaging.tags import Tag
 from packaging.version import Version
 
+GENERATOR = "Generator: cubinet"
+
 
 def _record(name: str, data: bytes) -> str:
     digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
@@ -23,11 +25,12 @@ def wheel(
     info = f"{package}-{version}.dist-info"
     headers = {
         "METADATA": ["Metadata-Version: 2.1", f"Name: {package.replace('_', '-')}", f"Version: {version}", *metadata],
-        "WHEEL": ["Wheel-Version: 1.0", "Generator: cubinet", "Root-Is-Purelib: false", f"Tag: {tag}"],
+        "WHEEL": ["Wheel-Version: 1.0", GENERATOR, "Root-Is-Purelib: false", f"Tag: {tag}"],
     }
     members = {f"{package}/{name}": files[name] for name in sorted(files)}
     members |= {f"{info}/{name}": "\n".join([*lines, ""]).encode() for name, lines in headers.items()}
-    members[f"{info}/RECORD"] = "".join([*map(_record, members, members.values()), f"{info}/RECORD,,\n"]).encode()
+    rows = [_record(name, data) for name, data in members.items()]
+    members[f"{info}/RECORD"] = "".join([*rows, f"{info}/RECORD,,\n"]).encode()
     buffer = io.BytesIO()
     with ZipFile(buffer, "w") as archive:
         for name, data in members.items():

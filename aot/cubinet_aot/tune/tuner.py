@@ -9,12 +9,12 @@ import torch
 
 from cubinet import Kernels, Plan
 from cubinet.format.view import View
-from cubinet_aot.build.builder import Progress
 from cubinet_aot.errors import BuildError
 from cubinet_aot.manifest import tuning_files
 from cubinet_aot.manifest.custom import CustomCase
 from cubinet_aot.manifest.tuning_files import Measured, Table
 from cubinet_aot.manifest.workload import Case
+from cubinet_aot.progress import Progress
 from cubinet_aot.tune import samples
 from cubinet_aot.tune.timing import launches_for, time_interleaved
 from cubinet_aot.verify.reference import mismatch, reference

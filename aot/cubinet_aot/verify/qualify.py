@@ -14,7 +14,7 @@ from cubinet.epilogue.built_in import is_users
 from cubinet.format.dtypes import FLOAT8, FLOATS, INT8, ITEMSIZE
 from cubinet.format.schema import SCALE_BLOCK, Operand, port_dtype
 from cubinet.torch.reference import evaluate, scaled
-from cubinet_aot.build.builder import Progress
+from cubinet_aot.progress import Progress
 from cubinet_aot.tune.samples import random
 from cubinet_aot.verify.reference import mismatch
 

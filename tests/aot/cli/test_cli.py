@@ -154,3 +154,10 @@ def test_progress_is_a_bar_on_a_terminal(project):
         os.close(ours)
         assert json.load(process.stdout)["compiled"] == 2
     assert b"compiling" in shown and b"\x1b[" in shown and b"2/2" in shown and b"[1/2]" not in shown
+
+
+def test_what_an_epilogue_prints_stays_out_of_the_json(project):
+    lines = "from cubinet.epilogue import epilogue", "print('loading')", "@epilogue()", "def loud(accum):"
+    write(project.folder / "e.py", *lines, "    print('tracing')", "    return accum * 2")
+    result = project.write(gemm_entry(epilogue="e.py:loud")).attempt("--json")
+    assert result.json["variants"] == 1 and result.err.startswith("loading\ntracing\n")

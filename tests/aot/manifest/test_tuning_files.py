@@ -9,9 +9,10 @@ import torch
 
 import cubinet
 from cubinet_aot.build import identity
+from cubinet_aot.errors import ManifestError
 from cubinet_aot.manifest import tuning_files, workload
 from cubinet_aot.manifest.tuning_files import Measured, Table
-from tests.support import command, entry, gemm_entry, meta, variants_of, write
+from tests.support import MANIFESTS, command, entry, gemm_entry, meta, variants_of, write
 
 GPU = "NVIDIA H100 80GB HBM3"
 
@@ -110,3 +111,16 @@ def test_pruning_keeps_the_winner_and_loses_no_call(project, tuned):
             outcomes.add(served := bool(full.find(*call, arch="sm_90")))
             assert bool(pruned.find(*call, arch="sm_90")) == served
     assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize("path", sorted(MANIFESTS.glob("tuning/*.toml")), ids=lambda path: path.name)
+def test_a_shipped_file_is_written_as_it_was(path, tmp_path):
+    tuning_files.write(tmp_path / path.name, tuning_files.read(path))
+    assert (tmp_path / path.name).read_text() == path.read_text()
+
+
+def test_only_a_tuning_file_is_replaced(tmp_path):
+    path = write(tmp_path / "gpu.toml", 'notes = "mine"')
+    with pytest.raises(ManifestError, match=r"gpu\.toml"):
+        tuning_files.write(path, Table(1, "GPU"))
+    assert path.read_text() == 'notes = "mine"'

@@ -170,3 +170,35 @@ def test_a_file_is_replaced_only_by_force(init, project):
     result = init(LLAMA)
     assert result.status == 2 and "--force" in result.err and project.manifest.read_text() == "# mine"
     assert init(LLAMA, "--force").status == 0 and "[[gemm]]" in project.manifest.read_text()
+
+
+def test_the_config_is_never_replaced(init, project):
+    result = init(LLAMA, "-o", project.folder / "config.json", "--force")
+    assert result.status == 2 and json.loads((project.folder / "config.json").read_text()) == LLAMA
+
+
+@pytest.mark.parametrize("key", ["quantization_config", "compression_config", "quantization"])
+@pytest.mark.parametrize("place", ["plain", "outer", "inner"])
+def test_a_key_marks_a_quantized_checkpoint(init, project, key, place):
+    mark = {key: {"bits": 4}}
+    inner = GEMMA3 | {"text_config": GEMMA3["text_config"] | mark}
+    config = {"plain": LLAMA | mark, "outer": GEMMA3 | mark, "inner": inner}[place]
+    result = init(config)
+    assert result.status == 2 and f"has a {key}" in result.err and not project.manifest.exists()
+    assert init(config, "--dtype", "bfloat16").status == 0
+
+
+@pytest.mark.parametrize("name", ["hf_quant_config.json", "quantize_config.json", "quant_config.json"])
+def test_a_file_marks_a_quantized_checkpoint(init, project, name):
+    (project.folder / name).write_text("{}")
+    for result in (init(LLAMA), command("init", project.folder, "-o", project.manifest)):
+        assert result.status == 2 and f"has {name} beside it" in result.err and not project.manifest.exists()
+    assert init(LLAMA, "--dtype", "bfloat16").status == 0
+
+
+def test_a_tower_that_is_left_out_is_named(init, project):
+    config = GEMMA3 | {"vision_config": {"hidden_size": 1152}, "audio_config": None}
+    assert "left out: the vision tower" in init(config).out
+    assert "\n# left out: the vision tower" in project.manifest.read_text()
+    assert len(init(config, "--force", "--json").json["left_out"]) == 1
+    assert init(LLAMA, "--force", "--json").json["left_out"] == []

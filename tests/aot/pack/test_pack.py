@@ -19,7 +19,7 @@ import cubinet
 from cubinet.format.bundle import Bundle, Catalog
 from cubinet.format.schema import Tuned
 from cubinet_aot.build import store
-from tests.support import DAMAGE, Project, command, files_of, gemm_entry, meta
+from tests.support import DAMAGE, Project, command, files_of, gemm_entry, meta, write
 
 
 @pytest.fixture(scope="module")
@@ -120,3 +120,27 @@ def test_a_damaged_bundle_is_not_packed(bundle, tmp_path, damage):
 def test_bad_usage(original, tmp_path, option, cause):
     result = command("pack", original, "--name=k", "-o", tmp_path / "dist", option)
     assert result.status == 2 and cause in result.err and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["numpy", "vllm", "PyTest", "elftools", "pyelftools", "typing-extensions", "mine"])
+def test_a_name_may_not_shadow_an_installed_package(original, tmp_path, monkeypatch, name):
+    monkeypatch.syspath_prepend(write(tmp_path / "path/mine.py").parent)
+    result = command("pack", original, "--name", name, "-o", tmp_path / "dist")
+    assert result.status == 2 and "already uses" in result.err and not (tmp_path / "dist").exists()
+
+
+def test_an_installed_wheel_of_kernels_may_get_a_new_version(bundle, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(installed(pack(bundle), tmp_path / "site").parent)
+    assert pack(bundle, "--version", "0.2.0")["artifacts"] == 2
+
+
+@pytest.mark.parametrize("version", ["0.1.0", "0.1"])
+def test_a_version_keeps_its_contents(bundle, tmp_path, version):
+    wheel = Path(pack(bundle)["wheel"])
+    before = files_of(wheel.parent)
+    assert pack(bundle)["wheel"] == str(wheel)
+    options = "--arch=sm_90", f"--version={version}"
+    result = command("pack", bundle, "--name", "my-model-kernels", "-o", wheel.parent, *options)
+    assert result.status == 2 and f"{wheel} exists with other contents" in result.err
+    assert files_of(wheel.parent) == before
+    assert pack(bundle, *options, "--force")["artifacts"] == 1 and files_of(wheel.parent) != before

@@ -1,0 +1,97 @@
+"""The commands that ask about calls: `tune`, `check` and `explain`."""
+
+from enum import StrEnum
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import cubinet
+from cubinet.format.bundle import Bundle, Catalog
+from cubinet.format.view import View
+from cubinet.selection.device import Device
+from cubinet_aot.cli import output
+from cubinet_aot.cli.options import Folder, Json
+from cubinet_aot.errors import ManifestError
+from cubinet_aot.manifest import custom, workload
+from cubinet_aot.manifest.file import at_key
+from cubinet_aot.manifest.values import KEYS
+from cubinet_aot.verify import coverage
+
+
+class Layout(StrEnum):
+    row = "row"
+    column = "column"
+
+
+def tune(
+    bundle: Folder,
+    manifests: Annotated[list[Path], Argument(metavar="MANIFEST...", help="With the [[workload]] entries to time.")],
+    folder: Annotated[Path | None, Option("-o", "--output", help="Default: tuning/ beside the first manifest.")] = None,
+    only: Annotated[list[str] | None, Option(metavar="GLOB", help="Keep workloads whose name matches.")] = None,
+    again: Annotated[bool, Option("--again", help="Also time what the tuning file already has.")] = False,
+    json: Json = False,
+) -> None:
+    """Time a bundle's artifacts on this machine's GPU, and write the winners to a tuning file."""
+    cases: list[workload.Case | custom.CustomCase] = [*workload.cases(manifests)]
+    cases += [case for kernel in custom.kernels(manifests) for case in kernel.cases]
+    cases = [case for case in cases if not only or any(fnmatchcase(case.name, glob) for glob in only)]
+    if not cases:
+        raise ManifestError(f"{manifests[0]}: has no [[workload]] entry" + " that matches --only" * bool(only))
+    from cubinet_aot.tune.tuner import tune
+
+    with output.progress("tuning") as progress:
+        path, timed = tune(cubinet.load(bundle), cases, folder or manifests[0].parent / "tuning", again, progress)
+    output.report(
+        {"file": str(path), "cases": len(cases), "timed": timed}, f"{path}: timed {timed} of {len(cases)} cases", json
+    )
+
+
+def check(
+    bundle: Folder,
+    manifests: Annotated[list[Path], Argument(metavar="MANIFEST...", help="With the [[workload]] entries to serve.")],
+    arch: Annotated[list[str] | None, Option(help="A device to serve on. Default: sm_90.")] = None,
+    json: Json = False,
+) -> None:
+    """Prove, without a GPU, that a bundle serves every M of each workload. Exits 1 if it has gaps."""
+    devices = dict.fromkeys(map(Device.typical, arch or ["sm_90"]))
+    if not (layers := workload.layers(manifests)):
+        raise ManifestError(f"{manifests[0]}: has no [[workload]] entry, so there is nothing to check")
+    gaps = coverage.gaps(Catalog([Bundle(bundle)]), layers, devices)
+    names = ", ".join(f"sm_{device.capability}" for device in devices)
+    summary = f"{bundle}: {len(layers)} layers checked at every M on {names}, {len(gaps)} gaps"
+    output.report({"layers": len(layers), "gaps": gaps}, "\n\n".join([*map(str, gaps), summary]), json)
+    raise typer.Exit(1 if gaps else 0)
+
+
+def explain(
+    bundle: Folder,
+    m: Annotated[int, Argument(min=0)],
+    n: Annotated[int, Argument(min=0)],
+    k: Annotated[int, Argument(min=0)],
+    batch: Annotated[int | None, Option(min=0)] = None,
+    dtype: str = "bfloat16",
+    out_dtype: str | None = None,
+    a_layout: Layout = Layout.row,
+    b_layout: Layout = Layout.column,
+    out_layout: Layout = Layout.row,
+    arch: Annotated[str, Option(help="The device.")] = "sm_90",
+    json: Json = False,
+) -> None:
+    """Say which artifact serves an M × N × K GEMM, and why. Exits 1 if none does."""
+    with at_key("explain", "dtype"):
+        dtype = KEYS["gemm"]["dtype"](dtype)
+        out_dtype = KEYS["gemm"]["out_dtype"](out_dtype) if out_dtype else cubinet.format.dtypes.product_dtype(dtype)
+
+    def matrix(rows: int, columns: int, layout: Layout, dtype: Any) -> View:
+        shape, strides = ((batch, rows, columns), (rows * columns, *((columns, 1) if layout == "row" else (1, rows))))
+        return View.of(shape[batch is None :], strides[batch is None :], dtype)  # type: ignore[arg-type]
+
+    kernels = cubinet.load(bundle)
+    call = "gemm", matrix(m, k, a_layout, dtype), matrix(k, n, b_layout, dtype)
+    options: dict[str, Any] = {"out": matrix(m, n, out_layout, out_dtype), "arch": arch}
+    text, found = kernels.explain(*call, **options), kernels.find(*call, **options)
+    output.report({"artifacts": [each.id for each in found], "explanation": text}, text, json)
+    raise typer.Exit(0 if found or 0 in (batch, m, n) else 1)
