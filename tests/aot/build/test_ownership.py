@@ -213,6 +213,6 @@ def test_a_lock_excludes_although_its_file_comes_and_goes(tmp_path):
 
 def test_a_read_only_cache_serves_a_build(project, monkeypatch):
     project.write(gemm_entry()).build()
-    monkeypatch.setattr(os, "access", lambda path, mode: path != project.cache)  # as root, modes would not hold
+    monkeypatch.setattr(os, "access", lambda *asked: asked != (project.cache, os.W_OK))  # root ignores modes
     before = project.cache.stat().st_mtime_ns
     assert project.build()["cached"] == 1 and project.cache.stat().st_mtime_ns == before

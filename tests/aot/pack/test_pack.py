@@ -69,10 +69,8 @@ def test_arch_filters_artifacts_epilogues_and_tuning(bundle, tmp_path):
     assert not catalog.epilogues and list(catalog.bundles[0].index.tuning) == ["sm_90a"]
     assert catalog.tuning("sm_90a") == {"key": [Tuned(8, artifact.id, (1, 1, 1))]}
     assert command("verify", package).status == 0
-    assert [pack(bundle, *archs)["artifacts"] for archs in (["--arch=sm_86"], ["--arch=sm_89", "--arch=sm_90a"])] == [
-        1,
-        2,
-    ]
+    assert pack(bundle, "--version=2", "--arch=sm_86")["artifacts"] == 1
+    assert pack(bundle, "--version=3", "--arch=sm_89", "--arch=sm_90a")["artifacts"] == 2
 
 
 def test_tags_metadata_and_record(bundle):
