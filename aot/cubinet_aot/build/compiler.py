@@ -3,11 +3,8 @@
 import pkgutil
 import shlex
 import subprocess
-import sys
 import tempfile
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import cutlass
@@ -27,30 +24,15 @@ _HOST_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
 _LINK = "-shared -s -Wl,-z,defs,-z,now,-z,nodelete,-z,noexecstack,--gc-sections,--exclude-libs,ALL,--build-id=none"
 
 
-@contextmanager
-def _importable(sources: dict[str, bytes], folder: Path) -> Iterator[None]:
-    """A user's files, for one job: the next may have others of the same names."""
-    for name, text in sources.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(text)
-    sys.path.insert(0, str(folder))
-    try:
-        yield
-    finally:
-        sys.path.remove(str(folder))
-        packages = {Path(name).parts[0].removesuffix(".py") for name in sources}
-        for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
-            del sys.modules[name]
-
-
 def compile_job(job: Job) -> dict[str, bytes]:
     """The artifact's files, by name."""
-    variant, toolchain = job.variant, job.toolchain
+    variant = job.variant
+    toolchain = job.toolchain
     if cutlass.CUDA_VERSION.major != toolchain.cuda:
         raise BuildError(f"the compiler is CUDA {cutlass.CUDA_VERSION.major}, and the build is for {toolchain.cuda}")
-    with tempfile.TemporaryDirectory() as scratch, _importable(job.sources, Path(scratch)), warnings.catch_warnings():
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
         kernel = pkgutil.resolve_name(job.kernel)(variant)
-        if not job.sources:
+        if job.user_code is None:
             kernel.kernel.set_name_prefix(
                 SYMBOL_PREFIX + job.label, remove_cutlass_symbol=True, keep_mangled_name=False
             )
@@ -70,11 +52,12 @@ def compile_job(job: Job) -> dict[str, bytes]:
         raise BuildError(f"the cubin is for sm_{cubin.capability}, and {variant.arch} was asked for")
     if cubin.stack and not job.may_spill:
         raise BuildError(f"it spills registers: {cubin.stack} bytes of stack for each thread; use a smaller tile")
+    shared_memory = kernel.launched_shared_memory(compiled.ir_module) if job.user_code else kernel.shared_memory
     artifact = Artifact(
         **msgspec.structs.asdict(variant),
         id=job.id,
         name=job.label,
-        resources=Resources(cubin.registers, kernel.shared_memory, cubin.stack),
+        resources=Resources(registers=cubin.registers, shared_memory=shared_memory, spilled=cubin.stack),
         toolchain=toolchain,
         digests={name: sha256(data) for name, data in files.items()},
     )

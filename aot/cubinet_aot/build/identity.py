@@ -1,59 +1,38 @@
 """What an artifact is called: an id that covers all that shapes its bytes, and a readable label."""
 
-import ast
 import re
 from functools import cache
-from pathlib import Path
 
 import msgspec
 
 from cubinet.epilogue.built_in import is_users
-from cubinet.format import schema
 from cubinet.format.schema import Toolchain, Variant, sha256
+from cubinet_aot.build import own_sources
+from cubinet_aot.build.job import UserCode
 from cubinet_aot.families import FAMILIES
+from cubinet_aot.manifest.imports import Import
 
-_ROOTS = {"cubinet": Path(schema.__file__).parents[1], "cubinet_aot": Path(__file__).parents[1]}
 _COMPILER = "cubinet_aot.build.compiler"  # holds the compiler's and the linker's flags
+_ID_LENGTH = 20
 _SHORT = {"bfloat": "bf", "float8_": "", "float": "f", "uint": "u", "int": "i"}
-
-
-@cache
-def _parsed(module: str) -> tuple[str, list[str]] | None:
-    """A digest of one of our modules, blind to comments and layout, and the names that it imports."""
-    package, *parts = module.split(".")
-    if (
-        package not in _ROOTS
-        or not parts
-        or not (path := _ROOTS[package].joinpath(*parts).with_suffix(".py")).is_file()
-    ):
-        return None
-    tree = ast.parse(path.read_bytes())
-    imports = [node for node in tree.body if isinstance(node, ast.ImportFrom)]
-    names = [
-        name
-        for node in imports
-        for name in (str(node.module), *(f"{node.module}.{alias.name}" for alias in node.names))
-    ]
-    return sha256(ast.dump(tree).encode()), names
 
 
 @cache
 def source_digests(family: str) -> dict[str, str]:
     """By module: the family's kernel, the code that compiles it, and all of ours that they import."""
-    digests, pending = {}, [FAMILIES[family].kernel.partition(":")[0], _COMPILER]
-    while pending:
-        if (module := pending.pop()) not in digests and (parsed := _parsed(module)):
-            digests[module] = parsed[0]
-            pending += parsed[1]
+    kernel, _, _ = FAMILIES[family].kernel.partition(":")
+    digests = own_sources.digests(Import(module, None, module) for module in (kernel, _COMPILER))
     if fingerprint := FAMILIES[family].fingerprint:
         digests["foreign"] = fingerprint()
     return digests
 
 
-def artifact_id(variant: Variant, toolchain: Toolchain) -> str:
+def artifact_id(variant: Variant, toolchain: Toolchain, user_code: UserCode | None = None) -> str:
     # The label is in the bytes too, as the kernel's symbol.
     parts = [variant, label(variant), toolchain, source_digests(variant.family)]
-    return sha256(msgspec.json.encode(parts, order="deterministic"))[:20]
+    if user_code:  # its files are in the variant's signature
+        parts += [user_code.libraries, user_code.strays]
+    return sha256(msgspec.json.encode(parts, order="deterministic"))[:_ID_LENGTH]
 
 
 def _symbol(text: str) -> str:

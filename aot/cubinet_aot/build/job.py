@@ -9,6 +9,14 @@ from cubinet.format.schema import Toolchain, Variant
 SYMBOL_PREFIX = "cubinet_"  # a built-in kernel's symbol is this, then its label
 
 
+class UserCode(Struct, frozen=True):
+    """What a user's kernel is built from."""
+
+    files: dict[str, bytes]
+    libraries: dict[str, str]  # a digest of each that the files import
+    strays: list[str]  # modules that they name and may not import; a new one must not leave the old artifact in use
+
+
 class Job(Struct, frozen=True):
     """One variant to compile. `kernel` is "module:class"."""
 
@@ -18,7 +26,7 @@ class Job(Struct, frozen=True):
     variant: Variant
     toolchain: Toolchain
     may_spill: bool  # only with code of the user's
-    sources: dict[str, bytes] = {}  # the files of a user's kernel
+    user_code: UserCode | None = None
 
 
 class Outcome(Struct, frozen=True):

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cubinet.epilogue.built_in import is_users
-from cubinet.format.schema import Tuned
-from cubinet_aot.build import identity, toolchain
-from cubinet_aot.build.job import Job
+from cubinet.format.schema import Tuned, Variant
+from cubinet_aot.build import identity, libraries, toolchain
+from cubinet_aot.build.job import Job, UserCode
 from cubinet_aot.errors import ManifestError
 from cubinet_aot.families import FAMILIES
 from cubinet_aot.manifest import expansion as manifest
@@ -40,31 +40,61 @@ def matches(names: Sequence[str], patterns: Sequence[str]) -> bool:
     return any(name == pattern or fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
 
+class _Wanted(NamedTuple):
+    name: str  # in the bundle
+    label: str
+    variant: Variant
+
+
+def _user_code(files: dict[str, bytes]) -> UserCode:
+    found = libraries.used_by(files)
+    return UserCode(files, found.digests, found.strays)
+
+
 def plan(manifests: Sequence[Path], *, only: Sequence[str] = (), prune: bool = False, cuda: int | None = None) -> Plan:
     expansion = manifest.expand(manifests)
     tables = tuning_files.beside(manifests)
     keys = {case.problem().tuning_key for case in workload.cases(manifests)}
-    wanted, labels = [], set()
+
+    wanted: list[_Wanted] = []
+    all_labels: set[str] = set()
+    all_entries: set[str] = set()
     for variant, entries in expansion.variants.values():
-        labels.add(label := identity.label(variant))
-        names = [*entries, label, *(f"{entry}/{label}" for entry in entries)]
-        if not only or matches(names, only):
-            wanted.append((f"{min(entries)}/{label}", label, variant))
+        label = identity.label(variant)
+        all_labels.add(label)
+        all_entries |= entries
+        if not only or matches([*entries, label, *(f"{entry}/{label}" for entry in entries)], only):
+            wanted.append(_Wanted(f"{min(entries)}/{label}", label, variant))
     if not wanted:
-        entry_names = sorted(set().union(*(entries for _, entries in expansion.variants.values())))
-        raise ManifestError(f"--only {' '.join(only)} matches no variant; the entries are {', '.join(entry_names)}")
+        entry_names = ", ".join(sorted(all_entries))
+        raise ManifestError(f"--only {' '.join(only)} matches no variant; the entries are {entry_names}")
     asked_for = len(wanted)
     if prune:
-        kept = tuning_files.survivors({label: variant for _, label, variant in wanted}, tables)
-        wanted = [each for each in wanted if each[1] in kept]
+        kept = tuning_files.survivors({each.label: each.variant for each in wanted}, tables)
+        wanted = [each for each in wanted if each.label in kept]
+
     tools = toolchain.detect(cuda)
-    jobs, names_by_id = [], {}
+    user_codes = {digest: _user_code(files) for digest, files in expansion.sources.items()}
+    jobs: list[Job] = []
+    names: dict[str, str] = {}
     for name, label, variant in wanted:
-        id, kernel = identity.artifact_id(variant, tools), FAMILIES[variant.family].kernel
-        sources = expansion.sources[variant.signature.source] if variant.signature else {}
-        may_spill = bool(sources) or is_users(variant.epilogue)
-        jobs.append(Job(id, label, kernel, variant, tools, may_spill, sources))
-        names_by_id[id] = name
-    tuning = tuning_files.for_index(tables, {job.label: job.id for job in jobs})
-    stale = tuning_files.stale(tables, keys, labels)
-    return Plan(jobs, names_by_id, tuning, expansion.dropped, asked_for - len(jobs), stale)
+        user_code = user_codes[variant.signature.source] if variant.signature else None
+        job = Job(
+            id=identity.artifact_id(variant, tools, user_code),
+            label=label,
+            kernel=FAMILIES[variant.family].kernel,
+            variant=variant,
+            toolchain=tools,
+            may_spill=user_code is not None or is_users(variant.epilogue),
+            user_code=user_code,
+        )
+        jobs.append(job)
+        names[job.id] = name
+    return Plan(
+        jobs=jobs,
+        names=names,
+        tuning=tuning_files.for_index(tables, {job.label: job.id for job in jobs}),
+        dropped=expansion.dropped,
+        pruned=asked_for - len(jobs),
+        stale=tuning_files.stale(tables, keys, all_labels),
+    )

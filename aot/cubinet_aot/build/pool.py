@@ -14,9 +14,17 @@ from contextlib import suppress
 import msgspec
 
 from cubinet_aot.build.job import Job, Outcome, Outcomes
+from cubinet_aot.build.toolchain import DSL_VARIABLES
 
 WORKER = [sys.executable, "-P", "-m", "cubinet_aot.build.worker"]
+_LOG_SHOWN = 2000  # bytes, from its end
 _JOBS_PER_PROCESS = 100  # the compiler's memory grows with each
+
+
+def _environment() -> dict[str, str]:
+    # The DSL's settings would change the code without changing its id.
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith(DSL_VARIABLES)}
+    return inherited | {"PYTHONHASHSEED": "0", "NO_COLOR": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class Worker:
@@ -25,19 +33,23 @@ class Worker:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        self._jobs, self._is_cancelled = 0, False
+        self._jobs = 0
+        self._is_cancelled = False
 
     def run(self, job: Job, timeout: float) -> Outcome:
-        if self._process is None or self._jobs == _JOBS_PER_PROCESS:
-            self.stop()
-            # The DSL's settings would change the code without changing its id.
-            environment = {key: value for key, value in os.environ.items() if not key.startswith(("CUTE_", "CUTLASS_"))}
-            environment |= {"PYTHONHASHSEED": "0", "NO_COLOR": "1", "OPENBLAS_NUM_THREADS": "1"}
+        if self._process is None:
             pipe = subprocess.PIPE
-            self._process = subprocess.Popen(WORKER, stdin=pipe, stdout=pipe, stderr=self._log, env=environment)
-        process, self._jobs = self._process, self._jobs + 1
+            self._process = subprocess.Popen(WORKER, stdin=pipe, stdout=pipe, stderr=self._log, env=_environment())
         if self._is_cancelled:  # while the process was starting
-            process.kill()
+            self._process.kill()
+        outcome = self._ask(self._process, job, timeout)
+        self._jobs += 1
+        # A user's code may have changed anything in the process, and no id would cover that for the next job.
+        if job.user_code or self._jobs == _JOBS_PER_PROCESS:
+            self.stop()
+        return outcome
+
+    def _ask(self, process: subprocess.Popen[bytes], job: Job, timeout: float) -> Outcome:
         assert process.stdin and process.stdout
         self._log.truncate(0)
         with suppress(BrokenPipeError):
@@ -54,7 +66,7 @@ class Worker:
             failure = f"the compiler crashed: {signal.strsignal(-status) if status < 0 else f'exit status {status}'}"
         self.stop()
         self._log.seek(0)
-        return Outcome(error=f"{failure}\n{self._log.read()[-2000:].decode(errors='replace')}".strip())
+        return Outcome(error=f"{failure}\n{self._log.read()[-_LOG_SHOWN:].decode(errors='replace')}".strip())
 
     def cancel(self) -> None:
         """From another thread: ends this job and any later one."""
@@ -66,8 +78,9 @@ class Worker:
         if self._process:
             self._process.kill()
             with suppress(BrokenPipeError), self._process:
-                pass
-        self._process, self._jobs = None, 0
+                pass  # leaving it closes its pipes, and waits for it
+        self._process = None
+        self._jobs = 0
 
     def close(self) -> None:
         self.stop()

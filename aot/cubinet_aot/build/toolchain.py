@@ -11,6 +11,7 @@ from pathlib import Path
 from cubinet.format.schema import Toolchain, sha256
 from cubinet_aot.errors import BuildError
 
+DSL_VARIABLES = ("CUTE_", "CUTLASS_")  # how the names of its settings in the environment begin
 _DSL = "nvidia-cutlass-dsl"
 _CUDA_RUNTIMES = {
     12: ("nvidia-cuda-runtime-cu12", "nvidia/cuda_runtime/lib/libcudart.so.12"),
@@ -42,7 +43,7 @@ def libraries(cuda: int) -> list[Path]:
 def _cuda_in_use() -> int:
     """The DSL takes the newest of its compilers that this machine's driver, if any, supports."""
     installed = [major for major in _CUDA_RUNTIMES if any(metadata.distributions(name=f"{_DSL}-libs-cu{major}"))]
-    driver = ctypes.c_int(99_000)
+    driver = ctypes.c_int(99_000)  # with no driver, every compiler is usable
     with suppress(OSError):
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(driver))
     if not (usable := [major for major in installed if major <= driver.value // 1000]):
@@ -63,13 +64,14 @@ def _linker() -> str:
 
 def detect(cuda: int | None = None) -> Toolchain:
     """With `cuda`, fail unless that major version is the one in use."""
-    version, in_use = _distribution(_DSL).version, _cuda_in_use()
+    version = _distribution(_DSL).version
+    in_use = _cuda_in_use()
     if cuda not in (None, in_use):
         raise BuildError(
             f"CUDA {cuda} was asked for, and this environment compiles with CUDA {in_use}. The DSL takes its "
             "newest compiler that the driver supports; `make artifacts CUDA=12` sets up an environment for 12"
         )
-    libraries(in_use)
+    libraries(in_use)  # names a missing package before any worker starts
     # A wheel's RECORD holds a hash of each of its files; the version alone does not identify them.
     records = "".join(
         _distribution(f"{_DSL}-libs-{part}").read_text("RECORD") or "" for part in ("base", "core", f"cu{in_use}")

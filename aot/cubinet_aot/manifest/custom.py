@@ -1,6 +1,5 @@
 """A manifest's `[[custom]]` entries: users' own CuTe DSL kernels. Their files are read here, but never run."""
 
-import ast
 import itertools
 import math
 import sys
@@ -12,11 +11,12 @@ import msgspec
 
 from cubinet.errors import ArgumentError
 from cubinet.format.dtypes import ITEMSIZE
-from cubinet.format.schema import MAX_RANK, Design, Parameter, Signature, Variant, sha256
+from cubinet.format.schema import MAX_RANK, Design, Parameter, Signature, Variant
 from cubinet.format.view import View
 from cubinet.ops.methods import Recorder
 from cubinet.ops.run.problem import CustomProblem
 from cubinet_aot.errors import ManifestError
+from cubinet_aot.manifest import custom_sources
 from cubinet_aot.manifest.file import MAX_VARIANTS, at_key, read_toml, tables, values_of
 from cubinet_aot.manifest.values import KEYS, BadValue, number, word
 
@@ -92,38 +92,6 @@ class CustomKernel(NamedTuple):
             )  # fmt: skip
 
 
-def _parsed(path: Path) -> tuple[bytes, ast.Module]:
-    try:
-        return (text := path.read_bytes()), ast.parse(text, str(path))
-    except OSError as error:
-        raise BadValue(f"{path}: {error.strerror}") from error
-    except SyntaxError as error:
-        raise BadValue(f"{path}:{error.lineno}: {error.msg}") from error
-
-
-def _sources(entry: str, folder: Path) -> tuple[str, str, dict[str, bytes]]:
-    """The entry as "module:function", a digest, and its file with the modules beside it that it imports."""
-    file, _, function = entry.rpartition(":")
-    path = folder / file
-    if path.suffix != ".py" or not path.stem.isidentifier() or not function.isidentifier():
-        raise BadValue(f'{entry!r:.80} is not "FILE.py:function", with a file name that Python can import')
-    if path.stem in (*sys.stdlib_module_names, "cutlass", "cubinet", "cuda", "numpy", "msgspec"):
-        raise BadValue(f"{path} has the name of another Python module; rename it")
-    pending, sources, trees = [path], {}, {}
-    while pending:
-        if (name := str((current := pending.pop()).relative_to(path.parent))) not in sources:
-            sources[name], tree = _parsed(current)
-            trees[name] = ast.dump(tree)
-            modules = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
-            modules += [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.module]
-            for top in {module.partition(".")[0] for module in modules}:
-                pending += path.parent.glob(f"{top}.py")
-                pending += (path.parent / top).rglob("*.py") if (path.parent / top / "__init__.py").exists() else ()
-    if f"'{function}'" not in trees[path.name]:
-        raise BadValue(f"{path} has no function {function}")
-    return f"{path.stem}:{function}", sha256(msgspec.json.encode(trees, order="sorted")), sources
-
-
 def _parameter(operand: _Operand) -> Parameter:
     dtype = (_TENSOR_DTYPE if operand.shape else _SCALAR_DTYPE)(operand.dtype)
     layout = word("row", "any", *["column"] * (len(operand.shape) > 1))(operand.layout)
@@ -148,19 +116,21 @@ def _kernel(where: str, name: str, table: Table, folder: Path) -> CustomKernel:
             f"{where}: multiple_of may name, and each of tune must name, the symbols {', '.join(sorted(symbols))}"
         )
     with at_key(where, "entry"):
-        entry, digest, sources = _sources(table.entry, folder)
+        sources = custom_sources.gather(table.entry, folder)
     archs = values_of(where, KEYS["gemm"], "arch", "" if table.arch is None else table.arch)
     constants = {key: value if isinstance(value, list) else [value] for key, value in table.parameters.items()}
     if (count := len(archs) * math.prod(map(len, constants.values()))) > MAX_VARIANTS:
         raise ManifestError(f"{where}: this makes {count} combinations, and the limit is {MAX_VARIANTS}")
-    signature = Signature(name, entry, digest, tuple(parameters), tuple(sorted(table.multiple_of.items())))
+    signature = Signature(
+        name, sources.entry, sources.digest, tuple(parameters), tuple(sorted(table.multiple_of.items()))
+    )
     cases = [CustomCase(signature, extents) for extents in table.tune]
     try:
         for case in cases:
             case.problem()
     except ArgumentError as error:
         raise ManifestError(f"{where}: tune: {error}") from error
-    return CustomKernel(where, signature, sources, archs, constants, cases)
+    return CustomKernel(where, signature, sources.files, archs, constants, cases)
 
 
 def kernels(manifests: Sequence[Path]) -> list[CustomKernel]:

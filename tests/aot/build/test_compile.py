@@ -10,10 +10,11 @@ from elftools.elf.elffile import ELFFile
 
 import cubinet
 from cubinet.format.schema import sha256
-from cubinet_aot.build import pool
+from cubinet_aot.build import identity, pool
 from cubinet_aot.build.cubin import inspect_cubin
+from cubinet_aot.families import FAMILIES
 from cubinet_aot.manifest.values import ARCHS
-from tests.support import DATA, Project, command, entry, files_of, gemm_entry, write
+from tests.support import DATA, Project, command, entry, files_of, gemm_entry, variants_of, write
 
 
 def worker_with(change):
@@ -89,8 +90,10 @@ def test_each_cubin_is_for_its_architecture(tmp_path):
 
 def test_every_family_of_copy_compiles(tmp_path):
     project = Project(tmp_path).write(entry("copy", arch="sm_80", dtype="float32", tile=[32, 32]))
-    project.build("--only", "rows_*_aa_*", "--only", "transpose_*_rc_*", "--only", "channels_*_interleave_*")
-    assert sorted(each.family for each in cubinet.load(project.bundle).find()) == ["channels", "rows", "transpose"]
+    one_of_each = {variant.family: identity.label(variant) for variant in variants_of(project.manifest)}
+    project.build(*(f"--only={label}" for label in one_of_each.values()))
+    expected = sorted(name for name, family in FAMILIES.items() if family.op == "copy")
+    assert sorted(each.family for each in cubinet.load(project.bundle).find()) == expected
 
 
 def test_a_spill_fails_a_built_in_but_not_a_users_epilogue(tmp_path, monkeypatch):

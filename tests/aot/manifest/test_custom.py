@@ -53,6 +53,27 @@ def test_only_a_change_of_code_rebuilds(add):
     assert add.write(MANIFEST.replace("512]", "512, 1024]")).build()["compiled"] == 1
 
 
+@pytest.mark.parametrize(
+    ("statement", "file"),
+    [
+        ("import config.sizes", "config/sizes.py"),
+        ("from config import sizes", "config/sizes.py"),
+        ("from config.sizes import WARP", "config/sizes.py"),
+        ("from config import front", "config/sizes.py"),
+        ("from config.package import WARP", "config/package/__init__.py"),
+        ("def later():\n    import config.sizes", "config/sizes.py"),
+    ],
+)
+def test_a_folder_without_an_init_file_is_in_the_identity(add, statement, file):
+    write(add.folder / "config/front.py", "from .sizes import WARP")
+    write(add.folder / "add.py", statement, SOURCE)
+    for warp in (32, 64):
+        write(add.folder / file, f"WARP = {warp}")
+        assert add.build()["compiled"] == 3
+    write(add.folder / "config/unused.py", "not even Python")
+    assert add.build()["compiled"] == 0
+
+
 def test_one_name_cannot_have_two_definitions(add, tmp_path):
     first = synthetic_bundle(tmp_path / "first", add.manifest)
     assert len(cubinet.load(first, shutil.copytree(first, tmp_path / "twin")).find("run")) == 3
