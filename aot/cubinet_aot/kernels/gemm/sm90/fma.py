@@ -59,6 +59,8 @@ class FmaLoop:
         for _ in cutlass.range(k_tiles, unroll=1):
             ring.wait_until_filled(position)
             self._add_stage(sums, reader, ring.stage(position))
+            # TMA refills the stage through the async proxy, which an arrival alone does not order after our reads.
+            cute.arch.fence_view_async_shared()
             ring.release_own(position)
             position = ring.next(position)
         when_issued()
