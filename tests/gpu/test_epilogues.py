@@ -148,6 +148,37 @@ def test_a_scalar_changes_without_a_new_plan(default):
         assert torch.equal(found, alpha * (a @ b) + beta * c)
 
 
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32], ids=str)
+@pytest.mark.parametrize("special", [math.nan, math.inf, -math.inf])
+def test_a_factor_of_zero_drops_its_term(default, dtype, special):
+    a, b = small_integers(72, 64, dtype=dtype), small_integers(136, 64, dtype=dtype).T
+    c, product = small_integers(72, 136, dtype=dtype, largest=8), (a.double() @ b.double()).to(dtype)
+    bad_a, bad_c = torch.full_like(a, special), torch.full_like(c, special)
+    cases = [
+        (a, {"alpha": 2.0, "beta": 0.0, "C": bad_c}, 2 * product),
+        (a, {"alpha": 2.0, "beta": -0.0, "C": bad_c}, 2 * product),
+        (a, {"alpha": 2.0, "beta": 0.5, "C": bad_c}, bad_c),
+        (bad_a, {"alpha": 0.0, "beta": 0.5, "C": c}, c / 2),
+        (bad_a, {"alpha": 0.0, "beta": 0.0, "C": bad_c}, torch.zeros_like(c)),
+        (bad_a, {"alpha": 0.0, "beta": 1.0}, torch.zeros_like(c)),
+    ]
+    for left, operands, expected in cases:
+        kwargs = {"epilogue": "alpha_beta", "operands": operands}
+        for plan in every_artifact(default, "gemm", left, b, **kwargs):
+            torch.testing.assert_close(plan(left, b, **kwargs), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8], ids=str)
+@pytest.mark.parametrize(("of_a", "of_b"), [(1e34, 1e-34), (1e-34, 1e34)])
+def test_a_huge_scale_and_a_tiny_one_cancel(kernels, dtype, of_a, of_b):
+    """Each sum is 2**18, which 1e34 alone takes past float32."""
+    a, b = (torch.full((rows, 256), 32.0, device="cuda").to(dtype) for rows in (40, 136))
+    scale_a, scale_b = torch.full((40, 1), of_a, device="cuda"), torch.full((1, 136), of_b, device="cuda")
+    for plan in every_artifact(kernels, "scaled_gemm", a, b.T, scale_a, scale_b):
+        found = plan(a, b.T, scale_a, scale_b)
+        assert torch.equal(found, torch.full((40, 136), 2.0**18, dtype=torch.bfloat16, device="cuda"))
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_linear(default, dtype, activation):

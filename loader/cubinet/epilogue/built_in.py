@@ -2,7 +2,21 @@
 
 from typing import Any
 
-from cubinet.epilogue import Choice, Column, Full, Row, Scalar, epilogue, gelu, gelu_tanh, if_given, relu, silu, switch
+from cubinet.epilogue import (
+    Choice,
+    Column,
+    Full,
+    Row,
+    Scalar,
+    epilogue,
+    gelu,
+    gelu_tanh,
+    if_given,
+    relu,
+    silu,
+    switch,
+    where,
+)
 from cubinet.format.schema import Graph
 
 _BIAS = Row("input", optional=True)
@@ -45,12 +59,15 @@ def linear(accum: Any, bias: Any, activation: Any, residual: Any) -> Any:
 
 @epilogue(alpha=Scalar(), beta=Scalar(), C=Full("out", optional=True))
 def alpha_beta(accum: Any, alpha: Any, beta: Any, C: Any) -> Any:
-    return if_given(C, lambda value: alpha * accum + beta * value, alpha * accum)
+    """As in BLAS, a factor of zero drops its term, even one that is NaN or infinite."""
+    product = where(alpha == 0, 0.0, alpha * accum)
+    return if_given(C, lambda value: where(beta == 0, product, product + beta * value), product)
 
 
 @epilogue(scale_a=Column("float32"), scale_b=Row("float32"), bias=_BIAS)
 def scaled(accum: Any, scale_a: Any, scale_b: Any, bias: Any) -> Any:
-    return _plus_bias(accum * scale_a * scale_b, bias)
+    """The scales meet first: a huge one may overflow the sum before a tiny one could bring it back."""
+    return _plus_bias(accum * (scale_a * scale_b), bias)
 
 
 @epilogue(gated=True, activation=Choice("silu", "gelu_tanh"))
