@@ -1,40 +1,63 @@
 """Reduces a copy to as few axes as describe it. Strides are in bytes."""
 
-from collections.abc import Sequence
-from math import prod
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import NamedTuple
 
 from cubinet.format.dtypes import ITEMSIZE
 from cubinet.format.schema import RUN_RANK, Axis
 from cubinet.format.view import View
 
-UNIT = Axis(1, 1, 0, 0)
+UNIT = Axis(extent=1, source_extent=1, source_stride=0, target_stride=0)
+_LONG_RUN = 1024  # elements; it fills its tiles, and a further axis would only cost a division
+_SOURCE_STRIDE = attrgetter("source_stride")
+_TARGET_STRIDE = attrgetter("target_stride")
+
+
+class Runs(NamedTuple):
+    """The axes of a transpose, fastest first."""
+
+    x: list[Axis]  # together they run through the source
+    y: list[Axis]  # and these through the destination
+    outer: list[Axis]
+
+
+class _GrowingRun(NamedTuple):
+    axes: list[Axis]
+    stride: Callable[[Axis], int]  # on the side that it runs through
 
 
 def merged_axes(source: View, target: View) -> list[Axis]:
     """Ordered by the destination's strides, smallest first, with neighbours merged where both sides allow."""
-    sizes, is_empty = (ITEMSIZE[source.dtype], ITEMSIZE[target.dtype]), 0 in source.shape
+    source_size, target_size = ITEMSIZE[source.dtype], ITEMSIZE[target.dtype]
+    is_all_padding = 0 in source.shape
+    # An empty source should keep no axes apart, so it stands in as one element that is broadcast.
+    source_shape = target.shape if is_all_padding else source.shape
+    source_step = 0 if is_all_padding else source_size
     axes = [
-        Axis(extent, extent, 0, stride * sizes[1])
-        if is_empty
-        else Axis(extent, own, own_stride * sizes[0], stride * sizes[1])
-        for extent, own, own_stride, stride in zip(
-            target.shape, source.shape, source.strides, target.strides, strict=True
+        Axis(extent, source_extent, source_stride * source_step, target_stride * target_size)
+        for extent, source_extent, source_stride, target_stride in zip(
+            target.shape, source_shape, source.strides, target.strides, strict=True
         )
         if extent > 1
     ]
-    merged: list[Axis] = []
-    for axis in sorted(axes, key=lambda axis: axis.target_stride):
-        if merged and _continues(inner := merged[-1], axis):
-            merged[-1] = inner._replace(
-                extent=inner.extent * axis.extent, source_extent=inner.extent * axis.source_extent
-            )
+    axes.sort(key=_TARGET_STRIDE)
+
+    merged = axes[:1] or [Axis(1, 1, source_size, target_size)]
+    for axis in axes[1:]:
+        inner = merged[-1]
+        if _continues(inner, axis):
+            extent, source_extent = inner.extent * axis.extent, inner.extent * axis.source_extent
+            merged[-1] = Axis(extent, source_extent, inner.source_stride, inner.target_stride)
         else:
             merged.append(axis)
-    merged = merged or [Axis(1, 1, *sizes)]
-    return [merged[0]._replace(source_extent=0), *merged[1:]] if is_empty else merged
+    if is_all_padding:
+        merged[0] = merged[0]._replace(source_extent=0)
+    return merged
 
 
 def _continues(inner: Axis, outer: Axis) -> bool:
+    """Whether `outer` takes up on both sides where `inner` ends, with no padding between."""
     return (
         inner.source_extent == inner.extent
         and outer.target_stride == inner.target_stride * inner.extent
@@ -42,31 +65,46 @@ def _continues(inner: Axis, outer: Axis) -> bool:
     )
 
 
-def runs(axes: Sequence[Axis]) -> tuple[list[Axis], list[Axis], list[Axis]] | None:
-    """The axes that run through the source, those that run through the destination, and the rest.
-
-    None if both sides move fastest along the same axis, so that there is nothing to transpose.
-    """
-    fastest = min((axis for axis in axes if axis.source_stride), key=lambda axis: axis.source_stride, default=axes[0])
-    if fastest is axes[0]:
+def runs(axes: Sequence[Axis]) -> Runs | None:
+    """None if both sides move fastest along the same axis, so that there is nothing to transpose."""
+    target_fastest = axes[0]
+    not_broadcast = [axis for axis in axes if axis.source_stride]
+    source_fastest = min(not_broadcast, key=_SOURCE_STRIDE, default=target_fastest)
+    if source_fastest is target_fastest:
         return None
-    x, y, rest = [fastest], [axes[0]], [axis for axis in axes[1:] if axis is not fastest]
-    growing = [(x, "source_stride"), (y, "target_stride")]
+
+    x, y = [source_fastest], [target_fastest]
+    outer = [axis for axis in axes[1:] if axis is not source_fastest]
+    growing = [_GrowingRun(x, _SOURCE_STRIDE), _GrowingRun(y, _TARGET_STRIDE)] if outer else []
     while growing:
         # The shorter run has more to gain from an axis that would extend either.
-        run, side = shorter = min(growing, key=lambda pair: size(pair[0]))
-        reach = getattr(run[0], side) * size(run)
-        follower = next((axis for axis in rest if getattr(axis, side) == reach), None)
-        if follower and len(run) < RUN_RANK and size(run) < 1024 and not is_padded([*run, follower]):
-            run.append(follower)
-            rest.remove(follower)
+        shorter = min(growing, key=lambda run: size(run.axes))
+        if follower := _follower(shorter, outer):
+            shorter.axes.append(follower)
+            outer.remove(follower)
         else:
             growing.remove(shorter)
-    return x, y, rest
+    return Runs(x, y, outer)
+
+
+def _follower(run: _GrowingRun, candidates: Sequence[Axis]) -> Axis | None:
+    """The axis that takes up where the run ends, if the run may have it."""
+    length = size(run.axes)
+    if len(run.axes) >= RUN_RANK or length >= _LONG_RUN:
+        return None
+    end = run.stride(run.axes[0]) * length
+    for axis in candidates:
+        if run.stride(axis) == end:
+            return None if is_padded([*run.axes, axis]) else axis
+    return None
 
 
 def size(axes: Sequence[Axis]) -> int:
-    return prod([axis.extent for axis in axes])
+    """Elements of the destination."""
+    elements = 1
+    for axis in axes:
+        elements *= axis.extent
+    return elements
 
 
 def is_padded(axes: Sequence[Axis]) -> bool:
@@ -75,4 +113,7 @@ def is_padded(axes: Sequence[Axis]) -> bool:
 
 def encoded(axes: Sequence[Axis], most: int) -> list[int]:
     """As an entry takes them: a count, then `most` axes."""
-    return [len(axes), *(value for axis in (*axes, *[UNIT] * (most - len(axes))) for value in axis)]
+    integers = [len(axes)]
+    for axis in axes:
+        integers += axis
+    return integers + [*UNIT] * (most - len(axes))
