@@ -3,21 +3,34 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NamedTuple, NoReturn, TypeAlias
 
 from msgspec.structs import replace
 
-from cubinet.epilogue.operations import OPERATIONS
+from cubinet.epilogue.operations import OPERATIONS, Kind
 from cubinet.errors import Error
 from cubinet.format.schema import Graph, Node, Port
+
+Function: TypeAlias = Callable[..., object]  # a user's; what it takes and returns is checked as it is traced
 
 
 class EpilogueError(Error):
     """An epilogue does something that a kernel cannot."""
 
 
-def _method(op: str, *, reflected: bool = False) -> Callable[..., Any]:
-    return lambda *args: apply(op, *(reversed(args) if reflected else args))
+class _Step(NamedTuple):
+    """A `Node` whose arguments are not yet numbered."""
+
+    op: str
+    args: tuple["Value", ...] = ()
+    text: str = ""
+
+
+def _method(op: str, *, reflected: bool = False) -> Callable[..., "Value"]:
+    def method(*args: object) -> "Value":
+        return apply(op, *(reversed(args) if reflected else args))
+
+    return method
 
 
 def _refusal(message: str) -> Callable[..., NoReturn]:
@@ -33,10 +46,17 @@ def _unsupported(what: str) -> Callable[..., NoReturn]:
 
 
 class Value:
-    """Stands for one element of a tensor while an epilogue is traced."""
+    """Stands for one element of a tensor while an epilogue is traced.
 
-    def __init__(self, op: str, args: tuple["Value", ...] = (), text: str = "", kind: str = "f") -> None:
-        self._step, self._kind = (op, args, text), kind
+    It takes `+`, `-`, `*`, `/`, `abs` and comparisons, and a comparison takes `&`, `|` and `~`. Whatever would need
+    its number, such as a Python `if`, raises `EpilogueError`.
+    """
+
+    # Every attribute is private, so that `__getattr__` can refuse any name that an epilogue tries.
+    def __init__(self, step: _Step, kind: Kind = Kind.NUMBER, options: tuple[str, ...] = ()) -> None:
+        self._step = step
+        self._kind = kind
+        self._options = options  # of a choice
 
     __add__, __radd__ = _method("add"), _method("add", reflected=True)
     __sub__, __rsub__ = _method("sub"), _method("sub", reflected=True)
@@ -44,7 +64,7 @@ class Value:
     __truediv__, __rtruediv__ = _method("truediv"), _method("truediv", reflected=True)
     __neg__, __abs__ = _method("neg"), _method("abs")
     __lt__, __le__, __gt__, __ge__ = _method("lt"), _method("le"), _method("gt"), _method("ge")
-    __eq__, __ne__ = _method("eq"), _method("ne")
+    __eq__, __ne__ = _method("eq"), _method("ne")  # type: ignore[assignment]
     __and__, __or__, __invert__ = _method("and"), _method("or"), _method("invert")
     __bool__ = _refusal(
         "a Python `if`, `and`, `or`, `max` or `min` cannot depend on a value; use where(), maximum() or minimum()"
@@ -62,85 +82,131 @@ class Value:
         _unsupported(f".{name}")()
 
 
-def _value(arg: object, kind: str, user: str) -> Value:
+def _checked(arg: object, kind: Kind, taker: str) -> Value:
+    """`arg` as a value of that kind. `taker` names what it was given to."""
     if isinstance(arg, int | float):
-        arg = Value("literal", text=repr(float(arg)))
+        # As text, -0.0 stays apart from 0.0, and NaN equals itself.
+        arg = Value(_Step("literal", text=repr(float(arg))))
     if not isinstance(arg, Value):
-        raise EpilogueError(f"{user} takes declared operands and Python numbers, not {type(arg).__name__}")
-    if arg._kind != kind:
-        names = {
-            "f": "a number",
-            "b": "a comparison",
-            "choice": "a Choice, which only switch() takes",
-            "optional": "an optional operand, which only if_given() takes",
-        }
-        raise EpilogueError(f"{user} needs {names[kind]}, and got {names[arg._kind]}")
+        raise EpilogueError(f"{taker} takes declared operands and Python numbers, not {type(arg).__name__}")
+    if arg._kind is not kind:
+        raise EpilogueError(f"{taker} needs {kind.value}, and got {arg._kind.value}")
     return arg
 
 
 def apply(op: str, *args: object) -> Value:
     """Record one operation of the table."""
-    spelling, (*kinds, result) = OPERATIONS[op].spelling, list(OPERATIONS[op].signature)
-    if len(args) != len(kinds):
-        raise EpilogueError(f"{spelling} takes {len(kinds)} arguments, not {len(args)}")
-    return Value(op, tuple(_value(*pair, spelling) for pair in zip(args, kinds, strict=True)), kind=result)
+    operation = OPERATIONS[op]
+    kinds = operation.signature.arguments
+    values = tuple(_checked(arg, kind, operation.spelling) for arg, kind in zip(args, kinds, strict=True))
+    return Value(_Step(op, values), operation.signature.result)
 
 
 def switch(choice: Value, **branches: Value | float) -> Value:
-    """The branch that the caller picks by name. Only that branch is computed."""
-    _, options, name = _value(choice, "choice", "switch()")._step
-    names = [option._step[2] for option in options]
-    if set(branches) != set(names):
-        raise EpilogueError(f"switch() on {name} needs exactly the branches {', '.join(names)}")
-    return Value("switch", tuple(_value(branches[option], "f", "switch()") for option in names), name)
+    """Branch on a `Choice`. The kernel computes only the branch that the call picks.
+
+    Args:
+        choice: An operand that was declared as a `Choice`.
+        **branches: A value or a Python number for each of its names.
+
+    Returns:
+        The branch of the name that the call gives, or of the first if it gives none.
+
+    Raises:
+        EpilogueError: `choice` is not a `Choice`, the keywords are not its names, or a branch is not a number.
+    """
+    choice = _checked(choice, Kind.CHOICE, "switch()")
+    port = choice._step.text
+    if set(branches) != set(choice._options):
+        raise EpilogueError(f"switch() on {port} needs exactly the branches {', '.join(choice._options)}")
+    in_order = tuple(_checked(branches[option], Kind.NUMBER, "switch()") for option in choice._options)
+    return Value(_Step("switch", in_order, port))
 
 
 def if_given(operand: Value, then: Callable[[Value], Value | float], otherwise: Value | float) -> Value:
-    """`then(operand)` if the caller passed this optional operand, else `otherwise`."""
-    name = _value(operand, "optional", "if_given()")._step[2]
-    branches = (otherwise, then(Value("input", text=name)))
-    return Value("switch", tuple(_value(branch, "f", "if_given()") for branch in branches), name)
+    """Read an optional operand. The kernel computes only the branch that applies.
+
+    Args:
+        operand: A tensor that was declared with `optional=True`.
+        then: A function of the operand's value.
+        otherwise: A value or a Python number.
+
+    Returns:
+        `then(operand)` if the call passes the operand, and `otherwise` if not.
+
+    Raises:
+        EpilogueError: `operand` is not optional, or a branch is not a number.
+    """
+    port = _checked(operand, Kind.OPTIONAL, "if_given()")._step.text
+    present = Value(_Step("input", text=port))
+    # The kernel's index into the branches is 0 for an absent operand, and 1 for a given one.
+    in_order = tuple(_checked(branch, Kind.NUMBER, "if_given()") for branch in (otherwise, then(present)))
+    return Value(_Step("switch", in_order, port))
 
 
 def _proxy(port: Port) -> Value:
+    step = _Step("input", text=port.name)
     if port.kind == "choice":
-        return Value("input", tuple(Value("option", text=name) for name in port.options), port.name, "choice")
-    return Value("input", text=port.name, kind="optional" if port.optional else "f")
+        return Value(step, Kind.CHOICE, port.options)
+    return Value(step, Kind.OPTIONAL if port.optional else Kind.NUMBER)
+
+
+class _Numbering:
+    """Lists the nodes that some values need, each after its arguments, and equal ones once."""
+
+    def __init__(self) -> None:
+        self.nodes: dict[Node, int] = {}
+        # By identity, since `==` on values is traced. Without it, each reuse of a value would be walked again.
+        self._indices: dict[int, int] = {}
+        self._alive: list[Value] = []  # so that no identity is reused
+
+    def index(self, value: Value) -> int:
+        if id(value) not in self._indices:
+            step = value._step
+            node = Node(step.op, tuple(map(self.index, step.args)), step.text)
+            self._indices[id(value)] = self.nodes.setdefault(node, len(self.nodes))
+            self._alive.append(value)
+        return self._indices[id(value)]
 
 
 @dataclass(frozen=True)
 class Epilogue:
-    """A function with its declarations. The builder traces it; serving code needs neither."""
+    """A function with its declarations, as `@epilogue` makes it. The builder traces it; serving code needs neither."""
 
-    function: Callable[..., Any]
+    function: Function
     inputs: Mapping[str, Port]
     outputs: Mapping[str, Port]
     gated: bool
 
     def trace(self) -> Graph:
-        accumulators = [Value(op) for op in (("gate", "up") if self.gated else ("accum",))]
+        """Call the function on proxies.
+
+        Returns:
+            The graph that a bundle stores. Its ports are sorted, so the order of declarations changes no artifact.
+
+        Raises:
+            EpilogueError: The function does not match its declarations, or does what a kernel cannot.
+        """
+        accumulators = [Value(_Step(op)) for op in (("gate", "up") if self.gated else ("accum",))]
         inputs = [replace(self.inputs[name], name=name) for name in self._operand_names(len(accumulators))]
         returned = self.function(*accumulators, **{port.name: _proxy(port) for port in inputs})
+        result, extras = self._split(returned)
+
+        numbering = _Numbering()
+        result_index = numbering.index(_checked(result, Kind.NUMBER, "the result"))
+        outputs = []
+        for name in sorted(extras):
+            source = numbering.index(_checked(extras[name], Kind.NUMBER, name))
+            outputs.append(replace(self.outputs[name], name=name, source=source))
+        return Graph(self.function.__name__, (*inputs, *outputs), tuple(numbering.nodes), result_index, self.gated)
+
+    def _split(self, returned: object) -> tuple[object, dict[str, object]]:
+        """Into the result and the extra outputs."""
         result, extras = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, {})
         if not isinstance(extras, dict) or set(extras) != set(self.outputs):
             wanted = ", ".join(f'"{name}": ...' for name in self.outputs)
             raise EpilogueError(f"must return `value, {{{wanted}}}`" if wanted else "must return one value")
-
-        nodes: dict[Node, int] = {}
-        seen: dict[int, tuple[int, Value]] = {}  # holds each value, so that its id is not reused
-
-        def number(value: Value) -> int:
-            if id(value) not in seen:
-                op, args, text = value._step
-                seen[id(value)] = (nodes.setdefault(Node(op, tuple(map(number, args)), text), len(nodes)), value)
-            return seen[id(value)][0]
-
-        result = number(_value(result, "f", "the result"))
-        outputs = [
-            replace(self.outputs[name], name=name, source=number(_value(extras[name], "f", name)))
-            for name in sorted(extras)
-        ]
-        return Graph(self.function.__name__, (*inputs, *outputs), tuple(nodes), result, self.gated)
+        return result, extras
 
     def _operand_names(self, accumulators: int) -> list[str]:
         parameters = list(inspect.signature(self.function).parameters)

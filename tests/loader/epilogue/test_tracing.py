@@ -92,7 +92,7 @@ def failure(project, source):
         ("accum + torch.ones(1)", "not Tensor"),
         ("accum * (accum > 0)", "needs a number, and got a comparison"),
         ("where(accum, 1, 0)", "needs a comparison, and got a number"),
-        ("maximum(accum)", "takes 2 arguments, not 1"),
+        ("maximum(accum)", "maximum() missing 1 required positional argument: 'y'"),
         ("accum + bias", "only if_given() takes"),
         ("switch(how, keep=accum)", "exactly the branches keep, flip"),
         ("accum + scale", "'scale' is not defined"),
