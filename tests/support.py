@@ -15,7 +15,8 @@ import msgspec
 import torch
 
 from cubinet.format.schema import Artifact, Resources, Toolchain, sha256
-from cubinet_aot.build import identity, store
+from cubinet_aot.build import store
+from cubinet_aot.families import kinds
 from cubinet_aot.manifest import expansion as manifest
 
 ROOT = Path(__file__).parents[1]
@@ -57,7 +58,7 @@ def synthetic_bundle(folder, *manifests, toolchain=TOOLCHAIN):
         Artifact(
             **msgspec.structs.asdict(variant),
             id=sha256(key + msgspec.json.encode(toolchain))[:20],
-            name=f"{min(entries)}/{identity.label(variant)}",
+            name=f"{min(entries)}/{kinds.label(variant)}",
             resources=Resources(128, 100_000, 0),
             toolchain=toolchain,
             digests={},

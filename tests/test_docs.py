@@ -7,9 +7,9 @@ import pytest
 
 from cubinet.epilogue.built_in import BUILT_IN
 from cubinet.epilogue.operations import OPERATIONS
+from cubinet_aot.families.kinds import KINDS
 from cubinet_aot.manifest import expansion as manifest
 from cubinet_aot.manifest import workload
-from cubinet_aot.manifest.values import KEYS
 from tests.support import PAGES, ROOT, code_blocks, write
 
 
@@ -33,7 +33,7 @@ def test_the_links_lead_to_files(page):
     ("page", "names"),
     [
         ("epilogues.md", [*BUILT_IN, *(each.spelling for each in OPERATIONS.values())]),
-        ("manifest.md", [*KEYS["gemm"], *KEYS["copy"], *workload.Case._fields]),
+        ("manifest.md", [*KINDS["gemm"].keys, *KINDS["copy"].keys, *workload.Case._fields]),
     ],
 )
 def test_everything_is_documented(page, names):

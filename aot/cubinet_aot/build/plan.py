@@ -10,7 +10,7 @@ from cubinet.format.schema import Tuned, Variant
 from cubinet_aot.build import identity, libraries, toolchain
 from cubinet_aot.build.job import Job, UserCode
 from cubinet_aot.errors import ManifestError
-from cubinet_aot.families import FAMILIES
+from cubinet_aot.families import FAMILIES, kinds
 from cubinet_aot.manifest import expansion as manifest
 from cubinet_aot.manifest import tuning_files, workload
 
@@ -60,7 +60,7 @@ def plan(manifests: Sequence[Path], *, only: Sequence[str] = (), prune: bool = F
     all_labels: set[str] = set()
     all_entries: set[str] = set()
     for variant, entries in expansion.variants.values():
-        label = identity.label(variant)
+        label = kinds.label(variant)
         all_labels.add(label)
         all_entries |= entries
         if not only or matches([*entries, label, *(f"{entry}/{label}" for entry in entries)], only):

@@ -15,9 +15,9 @@ from cubinet.selection.device import Device
 from cubinet_aot.cli import output
 from cubinet_aot.cli.options import Folder, Json
 from cubinet_aot.errors import ManifestError
+from cubinet_aot.families.kinds import KINDS
 from cubinet_aot.manifest import custom, workload
 from cubinet_aot.manifest.file import at_key
-from cubinet_aot.manifest.values import KEYS
 from cubinet_aot.verify import coverage
 
 
@@ -82,8 +82,10 @@ def explain(
 ) -> None:
     """Say which artifact serves an M × N × K GEMM, and why. Exits 1 if none does."""
     with at_key("explain", "dtype"):
-        dtype = KEYS["gemm"]["dtype"](dtype)
-        out_dtype = KEYS["gemm"]["out_dtype"](out_dtype) if out_dtype else cubinet.format.dtypes.product_dtype(dtype)
+        dtype = KINDS["gemm"].keys["dtype"](dtype)
+        out_dtype = (
+            KINDS["gemm"].keys["out_dtype"](out_dtype) if out_dtype else cubinet.format.dtypes.product_dtype(dtype)
+        )
 
     def matrix(rows: int, columns: int, layout: Layout, dtype: Any) -> View:
         shape, strides = ((batch, rows, columns), (rows * columns, *((columns, 1) if layout == "row" else (1, rows))))

@@ -5,20 +5,21 @@ import math
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, cast
 
 import msgspec
 
 from cubinet.errors import ArgumentError
 from cubinet.format.dtypes import ITEMSIZE
-from cubinet.format.schema import MAX_RANK, Design, Parameter, Signature, Variant
+from cubinet.format.schema import MAX_RANK, Design, Layout, Parameter, Signature, Variant
 from cubinet.format.view import View
 from cubinet.ops.methods import Recorder
 from cubinet.ops.run.problem import CustomProblem
 from cubinet_aot.errors import ManifestError
+from cubinet_aot.families.kinds import ARCH
+from cubinet_aot.families.values import BadValue, number, word
 from cubinet_aot.manifest import custom_sources
 from cubinet_aot.manifest.file import MAX_VARIANTS, at_key, read_toml, tables, values_of
-from cubinet_aot.manifest.values import KEYS, BadValue, number, word
 
 _TENSOR_DTYPE = word(*(name for name in ITEMSIZE if name not in ("bool", "float8_e8m0fnu")))
 _SCALAR_DTYPE = word("float32", "int32", "int64")
@@ -39,7 +40,7 @@ class _Operand(msgspec.Struct, forbid_unknown_fields=True):
 class Table(msgspec.Struct, forbid_unknown_fields=True):
     entry: str
     operands: list[_Operand]
-    arch: Any = None
+    arch: Any = None  # checked as in every other entry
     parameters: dict[_Name, _Constant | Annotated[list[_Constant], msgspec.Meta(min_length=1)]] = {}
     multiple_of: dict[str, _Count] = {}
     tune: list[dict[str, _Count]] = []
@@ -83,24 +84,28 @@ class CustomKernel(NamedTuple):
     cases: list[CustomCase]
 
     def variants(self) -> Iterator[Variant]:
-        operands, design = {each.name: each.operand for each in self.signature.tensors}, Design((), "custom", 0)
-        for arch, *values in itertools.product(self.archs, *self.constants.values()):
-            constants = dict(zip(self.constants, values, strict=True))
-            yield Variant(
-                op="custom", family="custom", arch=str(arch), operands=operands, design=design,
-                signature=self.signature, constants=constants,
-            )  # fmt: skip
+        for arch in self.archs:
+            for values in itertools.product(*self.constants.values()):
+                yield Variant(
+                    op="custom",
+                    family="custom",
+                    arch=arch,
+                    operands={each.name: each.operand for each in self.signature.tensors},
+                    design=Design(tile=(), schedule="custom", warps=0),  # only the user's code knows
+                    signature=self.signature,
+                    constants=dict(zip(self.constants, values, strict=True)),
+                )
 
 
 def _parameter(operand: _Operand) -> Parameter:
     dtype = (_TENSOR_DTYPE if operand.shape else _SCALAR_DTYPE)(operand.dtype)
-    layout = word("row", "any", *["column"] * (len(operand.shape) > 1))(operand.layout)
-    alignment = number(tuple(each for each in (1, 2, 4, 8, 16) if each >= ITEMSIZE[dtype]))
+    layouts = word("row", "any", "column") if len(operand.shape) > 1 else word("row", "any")
+    layout = cast(Layout, layouts(operand.layout))
+    alignments = number(tuple(each for each in (1, 2, 4, 8, 16) if each >= ITEMSIZE[dtype]))
+    alignment = alignments(operand.alignment or ITEMSIZE[dtype])
     if operand.written and not operand.shape:
         raise BadValue("has no shape, so it is a Python number and cannot be written")
-    return Parameter(
-        operand.name, dtype, operand.shape, layout, alignment(operand.alignment or ITEMSIZE[dtype]), operand.written
-    )
+    return Parameter(operand.name, dtype, operand.shape, layout, alignment, operand.written)
 
 
 def _kernel(where: str, name: str, table: Table, folder: Path) -> CustomKernel:
@@ -117,7 +122,7 @@ def _kernel(where: str, name: str, table: Table, folder: Path) -> CustomKernel:
         )
     with at_key(where, "entry"):
         sources = custom_sources.gather(table.entry, folder)
-    archs = values_of(where, KEYS["gemm"], "arch", "" if table.arch is None else table.arch)
+    archs = values_of(where, {"arch": ARCH}, "arch", "" if table.arch is None else table.arch)
     constants = {key: value if isinstance(value, list) else [value] for key, value in table.parameters.items()}
     if (count := len(archs) * math.prod(map(len, constants.values()))) > MAX_VARIANTS:
         raise ManifestError(f"{where}: this makes {count} combinations, and the limit is {MAX_VARIANTS}")

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import msgspec
 
 from cubinet.format.schema import sha256
+from cubinet_aot.families.values import BadValue
 from cubinet_aot.manifest.imports import imports_of
-from cubinet_aot.manifest.values import BadValue
 
 _RESERVED = {*sys.stdlib_module_names, "cutlass", "cubinet", "cuda", "numpy", "msgspec"}
 

@@ -14,7 +14,7 @@ from cubinet.epilogue.built_in import BUILT_IN
 from cubinet.epilogue.tracing import Epilogue, EpilogueError
 from cubinet.format import schema
 from cubinet.format.schema import Graph
-from cubinet_aot.manifest.values import BadValue, not_among
+from cubinet_aot.families.values import BadValue, not_among
 
 _NOT_THE_USERS = (
     "<",

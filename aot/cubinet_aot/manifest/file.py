@@ -4,17 +4,27 @@ import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from cubinet_aot.errors import ManifestError
-from cubinet_aot.manifest.values import LIST_VALUED, BadValue, Parser, not_among
+from cubinet_aot.families.values import BadValue, Parser, not_among
 
 MAX_BYTES = 4 * 2**20
 MAX_VARIANTS = 100_000
 MAX_NAME = 100
+T = TypeVar("T")
+Document = dict[str, Any]  # as `tomllib` gives it
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+class Table(NamedTuple):
+    """One `[[kind]]` table. `where` begins its errors, and `keys` leaves out its name."""
+
+    where: str
+    name: str
+    keys: Document
+
+
+def read_toml(path: Path) -> Document:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -37,8 +47,7 @@ def at_key(where: str, key: str) -> Iterator[None]:
         raise ManifestError(f"{where}: {key}: {error}") from error
 
 
-def tables(document: dict[str, Any], kind: str, path: Path) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """Each `[[kind]]` table: where it is, its name, and its other keys."""
+def tables(document: Document, kind: str, path: Path) -> Iterator[Table]:
     found = document.get(kind, [])
     for number, table in enumerate(found if isinstance(found, list) else [found], 1):
         if not isinstance(table, dict):
@@ -49,15 +58,18 @@ def tables(document: dict[str, Any], kind: str, path: Path) -> Iterator[tuple[st
                 f"{path}: [[{kind}]] {number}: name: {name!r:.80} is not 1 to {MAX_NAME} printable characters"
             )
         where = f"{path}: [[{kind}]] {repr(name) if 'name' in table else number}"
-        yield where, name.strip(), {key: value for key, value in table.items() if key != "name"}
+        yield Table(where, name.strip(), {key: value for key, value in table.items() if key != "name"})
 
 
-def values_of(where: str, keys: Mapping[str, Parser], key: str, value: Any) -> list[Any]:
+def values_of(where: str, keys: Mapping[str, Parser[T]], key: str, value: object) -> list[T]:
     """One key of an entry as a list of checked values, whether it was written as a list or not."""
     if key not in keys:
         raise ManifestError(f"{where}: the key {not_among(key, ('name', *keys))}")
     if value == []:
         raise ManifestError(f"{where}: {key}: the list is empty, so the entry yields no variant")
-    is_many = isinstance(value, list) and (key not in LIST_VALUED or isinstance(value[0], list))
+    parse = keys[key]
+    values = [value]
+    if isinstance(value, list) and (not parse.takes_a_list or isinstance(value[0], list)):
+        values = value
     with at_key(where, key):
-        return list(dict.fromkeys(map(keys[key], value if is_many else [value])))
+        return list(dict.fromkeys(map(parse, values)))

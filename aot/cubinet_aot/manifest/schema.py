@@ -2,35 +2,38 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import msgspec
 
+from cubinet_aot.families.kinds import ARCH, KINDS, Kind
+from cubinet_aot.families.values import Parser, Schema
 from cubinet_aot.manifest import custom, workload
 from cubinet_aot.manifest.file import MAX_NAME
-from cubinet_aot.manifest.values import KEYS, Parser
 
-Schema = dict[str, Any]
-_NAME = {"type": "string", "minLength": 1, "maxLength": MAX_NAME}
+_NAME: Schema = {"type": "string", "minLength": 1, "maxLength": MAX_NAME}
 
 
 def _one_or_many(one: Schema) -> Schema:
     return {"anyOf": [one, {"type": "array", "items": one, "minItems": 1}]}
 
 
-def _object(properties: Schema, required: Sequence[str] = ()) -> Schema:
+def _object(properties: Mapping[str, object], required: Sequence[str] = ()) -> Schema:
     return {"type": "object", "properties": properties, "required": [*required], "additionalProperties": False}
 
 
-def _entry(keys: Mapping[str, Parser], required: Sequence[str]) -> Schema:
+def _entry(keys: Mapping[str, Parser[object]], required: Sequence[str]) -> Schema:
     return _object({"name": _NAME} | {key: _one_or_many(parser.schema) for key, parser in keys.items()}, required)
 
 
+def _kind(kind: Kind) -> Schema:
+    return _entry(kind.keys, [key for key in kind.required if key != "arch"])  # which the file may give instead
+
+
 def text() -> str:
-    arch = _one_or_many(KEYS["gemm"]["arch"].schema)
+    arch = _one_or_many(ARCH.schema)
     _, parts = msgspec.json.schema_components([custom.Table], ref_template="#/definitions/{name}")
     table = parts.pop(custom.Table.__name__)
-    entries = {op: _entry(keys, ["dtype"]) for op, keys in KEYS.items()} | {
+    entries = {op: _kind(kind) for op, kind in KINDS.items()} | {
         "custom": _object({"name": _NAME} | table["properties"] | {"arch": arch}, table["required"]),
         "workload": _entry(workload.KEYS, workload.REQUIRED),
     }

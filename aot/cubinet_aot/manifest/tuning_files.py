@@ -11,6 +11,7 @@ from cubinet.format import toml
 from cubinet.format.schema import Tuned, Variant
 from cubinet_aot.disk import write_file
 from cubinet_aot.errors import ManifestError
+from cubinet_aot.families.kinds import KINDS
 from cubinet_aot.manifest.file import read_toml
 
 FORMAT_VERSION = 1
@@ -96,14 +97,19 @@ def survivors(variants: Mapping[str, Variant], tables: Sequence[Table]) -> set[s
         raise ManifestError("--prune needs a tuning file, in tuning/ beside a manifest, that names one of its variants")
     alike: dict[bytes, list[str]] = {}
     for label, variant in variants.items():
-        # Of a design, only a copy's schedule limits what it accepts.
-        constraints = msgspec.structs.asdict(variant) | {
-            "design": variant.op == "copy" and variant.design.schedule,
-            "constants": None,
-        }
-        alike.setdefault(msgspec.json.encode(constraints), []).append(label)
+        alike.setdefault(_constraints(variant), []).append(label)
     kept = set()
     for labels in alike.values():
         by_size = sorted(labels, key=lambda label: (variants[label].design.tile, label))
-        kept |= winners.intersection(labels) or {by_size[len(by_size) // 2]}
+        middle = by_size[len(by_size) // 2]  # the least bad for small and large calls alike
+        kept |= winners.intersection(labels) or {middle}
     return kept
+
+
+def _constraints(variant: Variant) -> bytes:
+    """The same for variants that accept the same calls."""
+    fields = msgspec.structs.asdict(variant)
+    del fields["design"], fields["constants"]
+    if variant.op in KINDS and KINDS[variant.op].schedule_limits_calls:
+        fields["schedule"] = variant.design.schedule
+    return msgspec.json.encode(fields)

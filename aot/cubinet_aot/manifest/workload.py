@@ -14,8 +14,8 @@ from cubinet.ops.gemm.problem import MAX_EXTENT, GemmProblem
 from cubinet.ops.gemm.spec import ACTIVATIONS
 from cubinet.ops.methods import DESCRIBERS, Recorder
 from cubinet_aot.errors import ManifestError
+from cubinet_aot.families.values import BadValue, Parser, extents, flag, number, parser, word
 from cubinet_aot.manifest.file import MAX_VARIANTS, read_toml, tables, values_of
-from cubinet_aot.manifest.values import BadValue, Parser, extents, flag, number, parser, word
 
 # Where a range of M is timed: at each size of tile, then at each half octave.
 _SAMPLES = (8, 16, 32, 64, 96, *(base << shift for shift in range(10) for base in (128, 192)))

@@ -10,8 +10,8 @@ from cubinet.format.dtypes import FLOATS
 from cubinet.ops.gemm.problem import MAX_EXTENT
 from cubinet.ops.gemm.spec import GATES
 from cubinet_aot.errors import ManifestError
+from cubinet_aot.families.values import flag, not_among, number, word
 from cubinet_aot.manifest.file import at_key
-from cubinet_aot.manifest.values import flag, not_among, number, word
 from cubinet_aot.manifest.workload import Case
 
 _GEMMA = {"head_dim": 256, "hidden_activation": "gelu_pytorch_tanh"}

@@ -172,10 +172,11 @@ class Variant(Record, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def group(self) -> str:
-        """The part of the index that holds it: a call decodes only its own."""
+        """The part of the index that holds it, by the dtypes of its result and of its first input in name order."""
         if self.signature:
             return custom_group(self.signature.name)
-        return group_name(self.op, self.operands["src" if self.op == "copy" else "a"].dtype, self.operands["out"].dtype)
+        first_input = min(self.operands.keys() - {"out"})
+        return group_name(self.op, self.operands[first_input].dtype, self.operands["out"].dtype)
 
     @property
     def uses_tensor_cores(self) -> bool:
@@ -247,15 +248,18 @@ def custom_group(name: str) -> str:
 
 def partial_counts(port: Port, design: Design, m: int, n: int) -> tuple[int, int]:
     """For one batch of a reduction: how many values it keeps, and how many partial results make each."""
-    down, across = (
-        (m + design.fragment[0] - 1) // design.fragment[0],
-        (n + design.fragment[1] - 1) // design.fragment[1],
-    )
+    fragment_m, fragment_n = design.fragment
+    down = (m + fragment_m - 1) // fragment_m
+    across = (n + fragment_n - 1) // fragment_n
     if port.kind == "row":
         return n, down
-    return (m, across) if port.kind == "column" else (1, down * across)
+    if port.kind == "column":
+        return m, across
+    return 1, down * across
 
 
 def port_dtype(port: Port, in_dtype: str, out_dtype: str) -> str:
     """A port's dtype in a GEMM of these types. With 8-bit inputs, "input" means "out" too."""
-    return {"input": in_dtype if in_dtype in FLOATS else out_dtype, "out": out_dtype}.get(port.dtype, port.dtype)
+    if port.dtype == "input" and in_dtype in FLOATS:
+        return in_dtype
+    return out_dtype if port.dtype in ("input", "out") else port.dtype

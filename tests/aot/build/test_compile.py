@@ -10,10 +10,10 @@ from elftools.elf.elffile import ELFFile
 
 import cubinet
 from cubinet.format.schema import sha256
-from cubinet_aot.build import identity, pool
+from cubinet_aot.build import pool
 from cubinet_aot.build.cubin import inspect_cubin
-from cubinet_aot.families import FAMILIES
-from cubinet_aot.manifest.values import ARCHS
+from cubinet_aot.families import FAMILIES, kinds
+from cubinet_aot.families.kinds import ARCHS
 from tests.support import DATA, Project, command, entry, files_of, gemm_entry, variants_of, write
 
 
@@ -90,7 +90,7 @@ def test_each_cubin_is_for_its_architecture(tmp_path):
 
 def test_every_family_of_copy_compiles(tmp_path):
     project = Project(tmp_path).write(entry("copy", arch="sm_80", dtype="float32", tile=[32, 32]))
-    one_of_each = {variant.family: identity.label(variant) for variant in variants_of(project.manifest)}
+    one_of_each = {variant.family: kinds.label(variant) for variant in variants_of(project.manifest)}
     project.build(*(f"--only={label}" for label in one_of_each.values()))
     expected = sorted(name for name, family in FAMILIES.items() if family.op == "copy")
     assert sorted(each.family for each in cubinet.load(project.bundle).find()) == expected

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from cubinet_aot import families
 from cubinet_aot.build import identity, own_sources, toolchain
+from cubinet_aot.families import kinds
 from tests.support import ROOT, TOOLCHAIN, entry, gemm_entry, variants_of, write
 
 FAMILIES = {"hopper", "warp", "rows"}
@@ -143,7 +144,7 @@ def test_the_order_of_keys_does_not_count(variants):
 
 def test_the_label_counts_because_it_names_the_kernels_symbol(variants, monkeypatch):
     before = identity.artifact_id(variants["warp"], TOOLCHAIN)
-    monkeypatch.setitem(identity._SHORT, "bfloat", "brain")
+    monkeypatch.setitem(kinds._SHORT, "bfloat", "brain")
     assert identity.artifact_id(variants["warp"], TOOLCHAIN) != before
 
 

@@ -15,7 +15,7 @@ from cubinet.format.schema import Toolchain
 from cubinet_aot.build import identity
 from cubinet_aot.build.builder import build
 from cubinet_aot.errors import BuildError, ManifestError
-from cubinet_aot.families import operators
+from cubinet_aot.families import kinds, operators
 from cubinet_aot.manifest.expansion import expand
 
 ROOT = Path(__file__).parents[3]
@@ -67,7 +67,7 @@ def test_the_manifest_spans_small_to_paired_designs():
         ("operators", "sm_100f", "persistent")
     }
     assert {each.design.two_cta for each in variants} == {False, True}
-    assert len({identity.label(each) for each in variants}) == len(variants) == 28
+    assert len({kinds.label(each) for each in variants}) == len(variants) == 28
 
 
 def test_hopper_gets_the_ampere_kernel():

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from cubinet_aot.build import identity
+from cubinet_aot.families import kinds
 from cubinet_aot.manifest import expansion as manifest
 from cubinet_aot.manifest import workload
 from tests.support import MANIFESTS, ROOT, entry, gemm_entry, variants_of, write
@@ -126,7 +126,7 @@ def test_the_default_manifest_stays_small():
 def assert_labelled_apart(variants):
     seen = {}
     for variant in variants:
-        assert seen.setdefault(identity.label(variant), variant) == variant
+        assert seen.setdefault(kinds.label(variant), variant) == variant
     assert len(seen) > 1 and all(re.fullmatch(r"\w+", label, re.ASCII) for label in seen)
 
 

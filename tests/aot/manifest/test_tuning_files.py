@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import cubinet
-from cubinet_aot.build import identity
 from cubinet_aot.errors import ManifestError
+from cubinet_aot.families import kinds
 from cubinet_aot.manifest import tuning_files, workload
 from cubinet_aot.manifest.tuning_files import Measured, Table
 from tests.support import MANIFESTS, command, entry, gemm_entry, meta, variants_of, write
@@ -24,7 +24,7 @@ def tuned(project):
     def prepare(*entries, winner=None, key=None):
         project.write(*entries, entry("workload", shape=[512, 256], m=16))
         key = key or workload.cases([project.manifest])[0].problem().tuning_key
-        winner = winner or identity.label(variants_of(project.manifest)[0])
+        winner = winner or kinds.label(variants_of(project.manifest)[0])
         table = Table(1, GPU, {key: [Measured(16, winner, (1, 1, 1), 4.0, 5.0)]})
         tuning_files.write(tuning_files.path_for(GPU, project.folder / "tuning"), table)
         return key, winner

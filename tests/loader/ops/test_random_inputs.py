@@ -14,13 +14,13 @@ import pytest
 import cubinet
 from cubinet.format.schema import Variant
 from cubinet.format.view import View
-from cubinet_aot.build import identity
 from cubinet_aot.build.job import Job
 from cubinet_aot.errors import ManifestError
+from cubinet_aot.families import kinds
+from cubinet_aot.families.kinds import KINDS
 from cubinet_aot.manifest import file as manifest_file
 from cubinet_aot.manifest import workload
 from cubinet_aot.manifest.expansion import expand
-from cubinet_aot.manifest.values import KEYS
 from tests.support import MANIFESTS, ROOT, TOOLCHAIN, entry, synthetic_bundle, variants_of, write
 
 ODD = [0, -1, 1, 3, 64, 2**31, 2**63 - 1, 2**70, 0.5, True, "", "x", "é", "any", "float32", [], [[]], [1], [0, 0], {}]
@@ -74,7 +74,7 @@ def test_any_value_in_a_manifest_makes_jobs_or_a_manifest_error(tmp_path, monkey
             assert str(error).startswith(f"{path}: ")
             refused += 1
         else:
-            jobs = [Job("", identity.label(each), "", each, TOOLCHAIN, False) for each in variants]
+            jobs = [Job("", kinds.label(each), "", each, TOOLCHAIN, False) for each in variants]
             assert msgspec.json.decode(msgspec.json.encode(jobs), type=list[Job]) == jobs
             taken += 1
     assert taken > 100 and refused > 1000
@@ -83,10 +83,10 @@ def test_any_value_in_a_manifest_makes_jobs_or_a_manifest_error(tmp_path, monkey
 @pytest.mark.parametrize("seed", range(4))
 def test_a_variant_is_what_its_entry_asked_for(tmp_path, seed):
     generator, served = random.Random(seed), 0
-    choices = {key: parser.schema["enum"] for key, parser in KEYS["gemm"].items() if "enum" in parser.schema}
+    choices = {key: parser.schema["enum"] for key, parser in KINDS["gemm"].keys.items() if "enum" in parser.schema}
     for _ in range(200):
         keys = ["arch", "dtype", *generator.sample(sorted(choices), 3)]
-        asked = {key: KEYS["gemm"][key](generator.choice(choices[key])) for key in keys}
+        asked = {key: KINDS["gemm"].keys[key](generator.choice(choices[key])) for key in keys}
         try:
             variants = variants_of(write(tmp_path / "m.toml", entry(**asked)))
         except ManifestError as error:
