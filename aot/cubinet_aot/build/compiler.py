@@ -17,11 +17,21 @@ from cubinet_aot.build.job import SYMBOL_PREFIX, Job
 from cubinet_aot.build.toolchain import c_compiler, libraries
 from cubinet_aot.errors import BuildError
 
+_OBJECT_FILE = "kernel.o"
 _OPTIONS = "--enable-tvm-ffi --keep-cubin --divmod-semantics=legacy"
 # Left alone, the host code would use every instruction of the build machine's CPU.
 _HOST_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
 # With `-z now`, a CUDA runtime that is too old fails at load and not at some later launch.
 _LINK = "-shared -s -Wl,-z,defs,-z,now,-z,nodelete,-z,noexecstack,--gc-sections,--exclude-libs,ALL,--build-id=none"
+
+
+def _link(scratch: Path, cuda: int) -> bytes:
+    # With relative names, the scratch folder's own stays out of the library.
+    command = [*c_compiler(), *_LINK.split(), "-o", LIBRARY_FILE, _OBJECT_FILE, *map(str, libraries(cuda))]
+    linker = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
+    if linker.returncode:
+        raise BuildError(f"linking failed: {linker.stderr.strip()}")
+    return (scratch / LIBRARY_FILE).read_bytes()
 
 
 def compile_job(job: Job) -> dict[str, bytes]:
@@ -36,16 +46,13 @@ def compile_job(job: Job) -> dict[str, bytes]:
             kernel.kernel.set_name_prefix(
                 SYMBOL_PREFIX + job.label, remove_cutlass_symbol=True, keep_mangled_name=False
             )
-            warnings.simplefilter("error")
+            warnings.simplefilter("error")  # for our own kernels only
         options = f"{_OPTIONS} --gpu-arch {variant.arch} --dump-dir {shlex.quote(scratch)}"
         compiled = cute.compile(kernel, *kernel.fake_arguments(), options=options)
         compiled.export_to_c(
-            f"{scratch}/kernel.o", ENTRY, export_only_tvm_ffi_symbols=True, host_cpu=_HOST_CPUS[toolchain.cpu]
+            f"{scratch}/{_OBJECT_FILE}", ENTRY, export_only_tvm_ffi_symbols=True, host_cpu=_HOST_CPUS[toolchain.cpu]
         )
-        command = [*c_compiler(), *_LINK.split(), "-o", LIBRARY_FILE, "kernel.o", *map(str, libraries(toolchain.cuda))]
-        if (link := subprocess.run(command, cwd=scratch, capture_output=True, text=True)).returncode:
-            raise BuildError(f"linking failed: {link.stderr.strip()}")
-        files = {LIBRARY_FILE: Path(scratch, LIBRARY_FILE).read_bytes(), CUBIN_FILE: bytes(compiled.__cubin__)}
+        files = {LIBRARY_FILE: _link(Path(scratch), toolchain.cuda), CUBIN_FILE: bytes(compiled.__cubin__)}
 
     cubin = inspect_cubin(files[CUBIN_FILE])
     if cubin.capability != capability_of(variant.arch):

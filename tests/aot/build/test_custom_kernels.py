@@ -136,6 +136,15 @@ def test_a_folder_beside_the_file_is_built_from(fill):
     assert len(cubins) == 2
 
 
+def test_a_package_that_is_linked_beside_the_file_is_built_from(fill, site):
+    project, cubins = fill("from outside.sizes import VALUE"), set()
+    (project.folder / "outside").symlink_to(write(site / "outside/__init__.py").parent)
+    for value in (1, 2):
+        write(site / "outside/sizes.py", f"VALUE = {value}")
+        cubins.add(cubin(project))
+    assert len(cubins) == 2
+
+
 def test_ordinary_python_builds(fill):
     head = """\
 import dataclasses, functools, logging, sys, typing, warnings, zoneinfo

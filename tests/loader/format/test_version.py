@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from cubinet.format import schema
-from cubinet.format.abi import entry_of
+from cubinet.format.abi import KINDS, entry_of
 from cubinet.format.schema import FORMAT_VERSION, Design, Graph, Parameter, Port, Record, Signature, Variant
 
 FIELDS = {
@@ -42,6 +42,7 @@ ENTRIES = {
         "custom": "x y; ; x y; n:int32",
     }
 }
+GEMM_RULES = {1: 18}
 
 
 def variant(op, schedule, **fields):
@@ -71,6 +72,11 @@ def test_a_new_field_needs_a_new_version():
             inherited = record.__base__.__struct_fields__
             found[name] = " ".join(field for field in record.__struct_fields__ if field not in inherited)
     assert found == FIELDS[FORMAT_VERSION]
+
+
+def test_a_new_argument_of_some_gemms_needs_a_new_version():
+    """A loader takes a GEMM of any family or schedule, so it would launch such a one without that argument."""
+    assert len(KINDS["gemm"].rules) == GEMM_RULES[FORMAT_VERSION]
 
 
 def spelled(slot):
