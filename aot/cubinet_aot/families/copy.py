@@ -2,19 +2,31 @@
 
 from collections.abc import Iterator
 from itertools import product
+from typing import NamedTuple
 
 from cubinet.format.dtypes import FLOAT8, FLOATS, ITEMSIZE, copied_as
 from cubinet.format.schema import Design, Operand, Variant
 from cubinet_aot.families.request import CopyRequest, require
+from cubinet_aot.families.units import KIB, LINE, VECTOR, elements_in
 
 _WARPS = 8
-_MOST_SHARED_MEMORY = 96 * 1024
-# By the destination's element size: for aligned tensors, then for any.
+_THREADS = 32 * _WARPS
+_MOST_SHARED_MEMORY = 96 * KIB
+
+
+class _Tiles(NamedTuple):
+    """A transpose's, each as (Y, X): for tensors that can move whole vectors, and for any."""
+
+    aligned: list[tuple[int, ...]]
+    loose: list[tuple[int, ...]]
+
+
+# By the destination's element size.
 _TILES = {
-    1: ([(128, 256), (64, 32)], [(64, 64), (32, 32)]),
-    2: ([(128, 128), (32, 32)], [(64, 64), (16, 16)]),
-    4: ([(64, 64), (32, 32)], [(64, 32), (16, 16)]),
-    8: ([(32, 32)], [(32, 32)]),
+    1: _Tiles([(128, 256), (64, 32)], [(64, 64), (32, 32)]),
+    2: _Tiles([(128, 128), (32, 32)], [(64, 64), (16, 16)]),
+    4: _Tiles([(64, 64), (32, 32)], [(64, 32), (16, 16)]),
+    8: _Tiles([(32, 32)], [(32, 32)]),
 }
 _SHEARED_TILES = {1: [(128, 128), (256, 128)], 2: [(64, 64)], 4: [(64, 32)], 8: [(32, 16)]}
 
@@ -42,51 +54,62 @@ def _variant(
 
 
 def _vector(request: CopyRequest) -> int:
-    return 16 // max(ITEMSIZE[dtype] for dtype in _dtypes(request))
+    """The elements that both sides can move in one access."""
+    return min(elements_in(dtype, VECTOR) for dtype in _dtypes(request))
 
 
 def rows(request: CopyRequest) -> Iterator[Variant]:
-    target = _dtypes(request)[1]
-    design = Design((2 * 32 * _WARPS * _vector(request),), "rows", _WARPS)
-    yield _variant(request, "rows", design, None, Operand(target, "row", ITEMSIZE[target]))
-    yield _variant(request, "rows", Design((4 * 32 * _WARPS,), "elements", _WARPS), None, None)
+    """Each thread moves two vectors, or four single elements."""
+    _, target = _dtypes(request)
+    by_vectors = Design((2 * _THREADS * _vector(request),), "rows", _WARPS)
+    yield _variant(request, "rows", by_vectors, None, Operand(target, "row", ITEMSIZE[target]))
+    yield _variant(request, "rows", Design((4 * _THREADS,), "elements", _WARPS), None, None)
+
+
+def _transposed_tiles(request: CopyRequest) -> _Tiles:
+    source, target = _dtypes(request)
+    size = ITEMSIZE[target]
+    if not request.tile:
+        return _TILES[size] if source == target else _Tiles([(128, 128) if size < 4 else (64, 64)], [(64, 32)])
+    require(
+        all(side in (16, 32, 64, 128, 256) for side in request.tile),
+        "needs a tile's sides to be powers of two from 16 to 256",
+    )
+    y, x = request.tile
+    widest_pitch = max(LINE, x * size) + 8  # with an element of padding
+    require(y * widest_pitch <= _MOST_SHARED_MEMORY, "has too little shared memory for this tile")
+    return _Tiles([request.tile], [request.tile])
 
 
 def transposes(request: CopyRequest) -> Iterator[Variant]:
-    (source, target), vector = _dtypes(request), _vector(request)
-    size = ITEMSIZE[target]
-    aligned, loose = ([request.tile], [request.tile]) if request.tile else _TILES[size]
-    if source != target and not request.tile:
-        aligned, loose = [(128, 128) if size < 4 else (64, 64)], [(64, 32)]
-    for tile in [*aligned, *loose]:
-        require(
-            all(side in (16, 32, 64, 128, 256) for side in tile),
-            "needs a tile's sides to be powers of two from 16 to 256",
-        )
-        require(
-            tile[0] * (max(128, tile[1] * size) + 8) <= _MOST_SHARED_MEMORY,
-            "has too little shared memory for this tile",
-        )
-    for tile in aligned:
-        if warps := min(_WARPS, tile[0] * tile[1] * size // 512, tile[1] // 4):
-            reads = Operand(source, "row", vector * ITEMSIZE[source], (1, vector))
-            writes = Operand(target, "column", 16, (16 // size, 1))
-            yield _variant(request, "transpose", Design(tile, "transpose", warps), reads, writes)
-    for tile in loose:
+    source, target = _dtypes(request)
+    vector, tiles = _vector(request), _transposed_tiles(request)
+    reads = Operand(source, "row", vector * ITEMSIZE[source], (1, vector))
+    writes = Operand(target, "column", VECTOR, (elements_in(target, VECTOR), 1))
+    for y, x in tiles.aligned:
+        # Every thread must have a vector to write, and a warp writes to four rows of the destination.
+        vectors = y * x // elements_in(target, VECTOR)
+        if warps := min(_WARPS, vectors // 32, x // 4):
+            yield _variant(request, "transpose", Design((y, x), "transpose", warps), reads, writes)
+    for tile in tiles.loose:
         yield _variant(request, "transpose", Design(tile, "transpose", _WARPS), None, None)
 
 
 def shears(request: CopyRequest) -> Iterator[Variant]:
-    (source, target), vector = _dtypes(request), _vector(request)
-    size, reads = ITEMSIZE[target], [Operand(source, "row", ITEMSIZE[source])]
-    if source == target and size < 4:
+    source, target = _dtypes(request)
+    vector, size, casts = _vector(request), ITEMSIZE[target], source != target
+    reads = [Operand(source, "row", ITEMSIZE[source])]
+    if size < 4 and not casts:
         # Narrow elements are bound by instructions, and an aligned source takes fewer.
-        reads.append(Operand(source, "row", 16, (1, vector)))
-    for tile, operand in product(_SHEARED_TILES[size][: None if source == target else 1], reads):
-        design = Design(tile, "transpose", _WARPS if tile[0] * tile[1] > 1024 * vector else _WARPS // 2)
-        yield _variant(request, "shear", design, operand, Operand(target, "column", size))
+        reads.append(Operand(source, "row", VECTOR, (1, vector)))
+    tiles = _SHEARED_TILES[size][:1] if casts else _SHEARED_TILES[size]
+    for (y, x), operand in product(tiles, reads):
+        warps = _WARPS if y * x > 4 * _THREADS * vector else _WARPS // 2
+        yield _variant(request, "shear", Design((y, x), "transpose", warps), operand, Operand(target, "column", size))
 
 
 def channels(request: CopyRequest) -> Iterator[Variant]:
-    for schedule in ("interleave", "deinterleave"):
-        yield _variant(request, "channels", Design((4 * 32 * _WARPS * _vector(request),), schedule, _WARPS), None, None)
+    """Each thread moves four vectors."""
+    tile = (4 * _THREADS * _vector(request),)
+    for direction in ("interleave", "deinterleave"):
+        yield _variant(request, "channels", Design(tile, direction, _WARPS), None, None)

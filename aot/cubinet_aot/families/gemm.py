@@ -2,14 +2,115 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 from cubinet.epilogue.built_in import BUILT_IN
-from cubinet.format.dtypes import FLOAT8, FLOATS, default_accumulator, product_dtype
+from cubinet.format.dtypes import BITS, FLOAT8, FLOATS, default_accumulator, nbytes, product_dtype
 from cubinet.format.schema import Design, Graph, Operand, Variant
 from cubinet_aot.families.request import GemmRequest, Unsupported, require
+from cubinet_aot.families.units import elements_in
 
 Shape = TypeVar("Shape")
+
+
+class Product(NamedTuple):
+    """What a request computes: the types that it left open are settled, and so is the epilogue that scaling implies."""
+
+    request: GemmRequest
+    a_dtype: str
+    b_dtype: str
+    out_dtype: str
+    accumulator: str
+    epilogue: Graph | None
+
+    @property
+    def is_gated(self) -> bool:
+        return self.epilogue is not None and self.epilogue.gated
+
+    @property
+    def input_dtypes(self) -> tuple[str, str]:
+        return self.a_dtype, self.b_dtype
+
+    @property
+    def transposed_widths(self) -> set[int]:
+        """The bits in an element of each input whose lines run across K. Tensor cores want them along it."""
+        is_transposed = self.request.a_layout == "column", self.request.b_layout == "row"
+        return {BITS[dtype] for dtype, transposed in zip(self.input_dtypes, is_transposed, strict=True) if transposed}
+
+    @property
+    def suits_wgmma(self) -> bool:
+        """It transposes only 16-bit elements."""
+        return self.transposed_widths <= {16}
+
+    def depth_of(self, size: int) -> int:
+        """The K that spans `size` bytes of the narrower input, and so a multiple of that in the other."""
+        return elements_in(min(self.input_dtypes, key=BITS.__getitem__), size)
+
+    def spans(self, k: int) -> set[int]:
+        """The bytes that this much of K takes in A and in B."""
+        return {nbytes(dtype, k) for dtype in self.input_dtypes}
+
+    def stage_bytes(self, m: int, n: int, k: int) -> int:
+        """One tile of A and one of B."""
+        return nbytes(self.a_dtype, m * k) + nbytes(self.b_dtype, n * k)
+
+    def variant(self, family: str, operands: Sequence[Operand], design: Design, max_k: int | None = None) -> Variant:
+        """`operands` are A, B and `out`."""
+        return Variant(
+            op="gemm",
+            family=family,
+            arch=self.request.arch,
+            operands=dict(zip(("a", "b", "out"), operands, strict=True)),
+            design=design,
+            accumulator=self.accumulator,
+            precision=self.request.precision,
+            max_k=max_k,
+            block_scaled=self.request.scaling == "block",
+            grouped=self.request.grouped,
+            epilogue=self.epilogue,
+        )
+
+
+def product_of(request: GemmRequest) -> Product:
+    """Declines what no family could compute."""
+    dtype, graph = request.dtype, _epilogue(request)
+    if request.grouped:
+        is_plain = dtype in ("bfloat16", "float16") and request.scaling == "none" and graph is None
+        require(
+            is_plain or request.scaling == "block",
+            "groups only 16-bit floats and block-scaled float8, with no epilogue",
+        )
+
+    b_dtype = request.b_dtype or dtype
+    require(b_dtype == dtype or {dtype, b_dtype} <= set(FLOAT8), "needs A and B of one dtype, or both float8")
+
+    accumulator = request.accumulator or default_accumulator(dtype)
+    require(
+        accumulator == default_accumulator(dtype) or accumulator == dtype == "float16",
+        f"cannot accumulate {dtype} in {accumulator}",
+    )
+
+    out_dtype = request.out_dtype or ("bfloat16" if request.scaling != "none" else product_dtype(dtype))
+    stays_integer = accumulator == "int32" and graph is None
+    allowed = (product_dtype(dtype),) if stays_integer else FLOATS
+    require(out_dtype in allowed, f"gives this product in {' or '.join(allowed)}")
+
+    suits = {"full": True, "tf32": dtype == "float32", "fast": dtype in FLOAT8 and request.scaling == "row"}
+    require(suits[request.precision], f"has no precision {request.precision!r} for this product")
+    require(not request.tile or len(request.tile) > 1, "takes a tile of [M, N] or [M, N, K]")
+    return Product(request, dtype, b_dtype, out_dtype, accumulator, graph)
+
+
+def _epilogue(request: GemmRequest) -> Graph | None:
+    if request.scaling == "none":
+        return request.epilogue
+    scalable = FLOAT8 if request.scaling == "block" else (*FLOAT8, "int8")
+    require(request.dtype in scalable, f"has {request.scaling} scaling only for {', '.join(scalable)}")
+    require(request.epilogue is None, "takes no epilogue with scaling")
+    if request.grouped:
+        return None
+    # Block scales are applied in the main loop, which leaves only the bias.
+    return _built_in("scaled" if request.scaling == "row" else "bias")
 
 
 @cache
@@ -17,60 +118,9 @@ def _built_in(name: str) -> Graph:
     return BUILT_IN[name].trace()
 
 
-def completed(request: GemmRequest) -> Any:
-    """With the types that it left open, and the epilogue that its scaling implies."""
-    dtype, graph = request.dtype, request.epilogue
-    if request.scaling != "none":
-        scalable = FLOAT8 if request.scaling == "block" else (*FLOAT8, "int8")
-        require(dtype in scalable, f"has {request.scaling} scaling only for {', '.join(scalable)}")
-        require(graph is None, "takes no epilogue with scaling")
-        graph = None if request.grouped else _built_in("scaled" if request.scaling == "row" else "bias")
-    if request.grouped:
-        is_plain = dtype in ("bfloat16", "float16") and request.scaling == "none" and graph is None
-        require(
-            is_plain or request.scaling == "block",
-            "groups only 16-bit floats and block-scaled float8, with no epilogue",
-        )
-    b_dtype, accumulator = request.b_dtype or dtype, request.accumulator or default_accumulator(dtype)
-    out_dtype = request.out_dtype or ("bfloat16" if request.scaling != "none" else product_dtype(dtype))
-    require(b_dtype == dtype or {dtype, b_dtype} <= set(FLOAT8), "needs A and B of one dtype, or both float8")
-    require(
-        accumulator == default_accumulator(dtype) or accumulator == dtype == "float16",
-        f"cannot accumulate {dtype} in {accumulator}",
-    )
-    allowed = FLOATS if graph or accumulator != "int32" else (product_dtype(dtype),)
-    require(out_dtype in allowed, f"gives this product in {' or '.join(allowed)}")
-    suits = {"full": True, "tf32": dtype == "float32", "fast": dtype in FLOAT8 and request.scaling == "row"}
-    require(suits[request.precision], f"has no precision {request.precision!r} for this product")
-    require(not request.tile or len(request.tile) > 1, "takes a tile of [M, N] or [M, N, K]")
-    return request._replace(b_dtype=b_dtype, out_dtype=out_dtype, accumulator=accumulator, epilogue=graph)
-
-
-def is_gated(request: GemmRequest) -> bool:
-    return request.epilogue is not None and request.epilogue.gated
-
-
 def fragment_columns(width: int, widest: int) -> int:
     """The widest fragment that tiles a warp's `width`."""
     return next(count for count in (64, 32, 16, 8) if count <= widest and width % count == 0)
-
-
-def gemm_variant(
-    request: GemmRequest, family: str, operands: Sequence[Operand], design: Design, max_k: int | None = None
-) -> Variant:
-    return Variant(
-        op="gemm",
-        family=family,
-        arch=request.arch,
-        operands=dict(zip(("a", "b", "out"), operands, strict=True)),
-        design=design,
-        accumulator=request.accumulator,
-        precision=request.precision,
-        max_k=max_k,
-        block_scaled=request.scaling == "block",
-        grouped=request.grouped,
-        epilogue=request.epilogue,
-    )
 
 
 def those_possible(shapes: Sequence[Shape], variant: Callable[[Shape], Variant]) -> Iterator[Variant]:

@@ -2,118 +2,200 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from cubinet.epilogue.built_in import is_users
-from cubinet.format.dtypes import FLOAT8, ITEMSIZE
+from cubinet.format.dtypes import BITS, FLOAT8, nbytes
 from cubinet.format.schema import Design, Operand, Variant
-from cubinet_aot.families.gemm import completed, fragment_columns, gemm_variant, is_gated, those_possible
-from cubinet_aot.families.hopper_memory import CAPACITY, SharedMemory
-from cubinet_aot.families.hopper_shapes import Shape, default_shapes, narrow
-from cubinet_aot.families.request import GemmRequest, Unsupported, require
+from cubinet_aot.families.gemm import Product, fragment_columns, product_of, those_possible
+from cubinet_aot.families.hopper_memory import CAPACITY, SharedMemory, consumer_count
+from cubinet_aot.families.hopper_shapes import NARROW_SPLIT, Shape, default_shapes, narrow
+from cubinet_aot.families.request import ClusterShape, GemmRequest, Unsupported, require
+from cubinet_aot.families.units import LINE, VECTOR, elements_in
 
-_LINE = 128
 _MOST_STAGES = 16
 _MAX_K = {"int8": 2**16, "uint8": 2**15}  # WGMMA saturates where integer sums should wrap
-_MOST_ACCUMULATORS = 192  # registers for each thread
+# Registers for each thread: the most that accumulators may take, and how many leave an epilogue short.
+_MOST_ACCUMULATORS, _MANY_ACCUMULATORS = 192, 128
+Store = Literal["direct", "staged", "tma"]
+
+
+class _Tiling(NamedTuple):
+    """How a block multiplies a tile. `p` and `q` are its extents along the instruction's rows and columns."""
+
+    m: int
+    n: int
+    k: int
+    p: int
+    q: int
+    swap: bool
+    is_narrow: bool
+    cluster: ClusterShape
+    kernel_schedule: str
+    warps: int
+    accumulators: int  # registers for each thread
 
 
 def variants(request: GemmRequest) -> Iterator[Variant]:
     require(request.arch == "sm_90a", "needs sm_90a")
-    require(request.alignment in (None, 16), "needs 16-byte aligned inputs")
-    request, layouts = completed(request), (request.a_layout, request.b_layout)
-    require("any" not in layouts, "needs row- or column-major inputs")
-    if not request.uses_tensor_cores:
+    require(request.alignment in (None, VECTOR), "needs 16-byte aligned inputs")
+    product = product_of(request)
+    require("any" not in (request.a_layout, request.b_layout), "needs row- or column-major inputs")
+    if request.uses_tensor_cores:
+        require(product.suits_wgmma, "needs 8-bit and TF32 A row-major and B column-major")
+    else:
         require(request.a_layout == "row", "needs float32 A row-major")
-    elif ITEMSIZE[request.dtype] != 2:
-        require(layouts == ("row", "column"), "needs 8-bit and TF32 A row-major and B column-major")
-    require(not is_gated(request) or request.b_layout == "column", "gates only a column-major B")
-    shapes = [shape for shape in default_shapes(request) if request.schedule in (None, shape.schedule)]
-    if request.tile:
-        m, n = request.tile[:2]
-        is_narrow = m < 64 or (m == 64 and (request.cluster or ())[2:] == (8,))
-        is_narrow |= not request.uses_tensor_cores
-        other = narrow(m, n, 1, 227) if is_narrow else Shape(m, n, request.schedule or "cooperative")
-        other = other._replace(cluster=(*other.cluster[:2], 1)) if request.grouped else other
-        shapes = [shape for shape in shapes if shape[:2] == (m, n)]
-        # The warp family builds float32 too, so a tile that may spill here must be asked for.
-        require(shapes or request.family or request.dtype != "float32", 'has other float32 tiles if family = "hopper"')
-        shapes = shapes or [other]
-    return those_possible(shapes, partial(_variant, request))
+    require(not product.is_gated or request.b_layout == "column", "gates only a column-major B")
+    return those_possible(_shapes(product), partial(_variant, product))
 
 
-def _design(request: Any, shape: Shape) -> tuple[Design, int]:
-    """All but the stages and the way out, and the registers that its accumulators take."""
-    size, m, n = ITEMSIZE[request.dtype], shape.m, shape.n
-    k = request.tile[2] if request.tile and len(request.tile) > 2 else shape.lines * _LINE // size
-    cluster: Any = (*(request.cluster or shape.cluster), 1)[:3]
-    is_narrow = m < 64 or shape.cluster[2] == 8
-    # The instruction's rows come in 64s, so any other M goes along its columns.
-    swap = is_narrow or request.out_layout == "column" or m not in (64, 128, 256)
-    (p, q), names = ((n, m), "NM") if swap else ((m, n), "MN")
-    teams = 2 if shape.schedule == "pingpong" else 1
-    team_warps = 4 if teams == 2 or p % 128 else 8
-    promotes = request.dtype in FLOAT8 and request.precision == "full"
-    accumulators, step = p * q // (32 * team_warps) + promotes * q // 2, 8 if is_narrow else 16
+def _shapes(product: Product) -> list[Shape]:
+    """The family's own, or those of them with the tile that was asked for, or else a new one."""
+    request = product.request
+    shapes = [shape for shape in default_shapes(product) if request.schedule in (None, shape.kernel_schedule)]
+    if not request.tile:
+        return shapes
+    m, n, *_ = request.tile
+    if matching := [shape for shape in shapes if (shape.m, shape.n) == (m, n)]:
+        return matching
 
-    require(p in (64, 128, 192, 256), f"needs the tile's {names[0]} to be 64, 128, 192 or 256")
-    if not request.uses_tensor_cores:
-        require(m <= 64 and n in (64, 128), "needs a float32 tile's M to be at most 64, and its N 64 or 128")
-        require(cluster[:2] == (1, 1), "clusters float32 only along K")
-    require(q % step == 0 and q <= 256, f"needs the tile's {names[1]} to be a multiple of {step} up to 256")
-    require(k * size in (_LINE, 2 * _LINE, 4 * _LINE), "needs the tile's K to span 128, 256 or 512 bytes")
-    require(accumulators <= _MOST_ACCUMULATORS, f"has too few registers for a {m} × {n} tile")
-    require(request.a_layout == "row" or m % 64 == 0, "needs column-major A in tiles of a multiple of 64 rows")
-    require(request.b_layout == "column" or n % 64 == 0, "needs row-major B in tiles of a multiple of 64 columns")
-    require(max(cluster[:2]) <= 2 and cluster[2] <= 8, "clusters at most 2 blocks along M and N, and 8 along K")
-    require(cluster[1] == 1 or m % 16 == 0, "shares A only in tiles whose M is a multiple of 16")
-    require(not is_gated(request) or n % 32 == 0, "gates only in tiles whose N is a multiple of 32")
-    require(teams == 1 or cluster[2] == 1, "splits K only in the cooperative schedule")
-    require(not request.grouped or teams == cluster[2] == 1, "runs groups cooperatively, without splitting K")
-    store: Any = "direct" if is_narrow or request.out_layout == "any" or (is_gated(request) and swap) else "tma"
-    if store == "tma" and (request.out_alignment or 16) < 16:
-        store = "staged"
-    if swap and store != "direct" and request.out_layout == "row":
-        is_plain = store == "tma" and ITEMSIZE[request.out_dtype] == 2 and request.scaling != "block"
-        require(is_plain, f"has tiles of {m} rows only for aligned 16-bit results without block scales")
-    require(not (request.grouped and swap and store != "direct"), "writes groups row-major")
-    return Design((m, n, k), shape.schedule, teams * team_warps, 0, cluster, swap, store), accumulators
+    # The warp family builds float32 too, so a tile that may spill here must be asked for.
+    require(request.family or request.dtype != "float32", 'has other float32 tiles if family = "hopper"')
+    asks_for_narrow = m == 64 and request.cluster_or(ClusterShape()).k == NARROW_SPLIT
+    if m < 64 or asks_for_narrow or not request.uses_tensor_cores:
+        shape = narrow(m, n)
+    else:
+        shape = Shape(m, n, request.schedule or "cooperative")
+    if request.grouped:
+        shape = shape._replace(cluster=shape.cluster._replace(k=1))
+    return [shape]
 
 
-def _variant(request: Any, shape: Shape) -> Variant:
-    design, accumulators = _design(request, shape)
-    (m, n, k), swap, store = design.tile, design.swap, design.store
-    out_size, gated = ITEMSIZE[request.out_dtype], is_gated(request)
-
-    # A fragment is as wide as a swizzle line, unless its values would crowd the accumulators out.
-    has_work = request.epilogue or request.scaling == "block"
-    pressures = (accumulators > 128) + gated + is_users(request.epilogue) if has_work else 0
-    pressures += accumulators > 128 and request.scaling == "row" and design.schedule == "pingpong"
-    widest = min(_LINE // out_size, max(64 >> pressures, 32 if store == "staged" else 16))
-    columns = fragment_columns(m if swap else n // (1 + gated), widest)
-    require(
-        store != "staged" or accumulators <= 128 or not request.epilogue,
-        "has too few registers for an unaligned output in this tile",
+def _variant(product: Product, shape: Shape) -> Variant:
+    tiling = _tiling(product, shape)
+    _check_instruction(product, tiling)
+    _check_loads(product, tiling)
+    store = _store(product, tiling)
+    m, n, k = tile = tiling.m, tiling.n, tiling.k
+    design = Design(
+        tile,
+        tiling.kernel_schedule,
+        tiling.warps,
+        cluster=(tiling.cluster.m, tiling.cluster.n, tiling.cluster.k),
+        swap=tiling.swap,
+        store=store,
+        fragment=_fragment(product, tiling, store),
     )
-    require(store != "staged" or columns >= 32, "needs a wider tile for an unaligned output")
-    require(store == "direct" or columns >= 16, "needs a wider tile for a gate")
-    design = replace(design, fragment=(columns, 8 if gated else 16) if swap else (16, columns))
+    request = product.request
+    a = Operand(product.a_dtype, request.a_layout, VECTOR)
+    b = Operand(product.b_dtype, request.b_layout, VECTOR)
+    operands = a, b, _out(product, store)
 
-    # TMA writes whole 16-byte pieces, even past the end of a row. A gate's halves alternate in eights.
-    piece, gate_block = 16 // out_size if store == "tma" else 1, 8 if gated else 1
-    out = Operand(
-        request.out_dtype,
-        "any" if store == "direct" else request.out_layout,
-        piece * out_size,
-        (piece, gate_block) if request.out_layout == "column" else (1, max(piece, gate_block)),
-    )
-    operands = (Operand(request.dtype, request.a_layout, 16), Operand(request.b_dtype, request.b_layout, 16), out)
-    most = min(_MOST_STAGES, CAPACITY // ((m + n) * k * ITEMSIZE[request.dtype]))
-    for stages in [request.stages] if request.stages else range(most, 1, -1):
-        variant = gemm_variant(request, "hopper", operands, replace(design, stages=stages), _MAX_K.get(request.dtype))
+    # The stages that were asked for, or as many as fit the shape's budget.
+    if request.stages:
+        choices, budget = [request.stages], CAPACITY
+    else:
+        most = min(_MOST_STAGES, CAPACITY // product.stage_bytes(m, n, k))
+        choices, budget = [*range(most, 1, -1)], shape.budget
+    for stages in choices:
+        variant = product.variant("hopper", operands, replace(design, stages=stages), _MAX_K.get(product.a_dtype))
         memory = SharedMemory(variant)
-        if memory.fits and (request.stages or memory.size <= shape.budget * 1024):
+        if memory.fits and memory.size <= budget:
             return variant
     raise Unsupported(f"has too little shared memory for a {m} × {n} × {k} tile with these stages and cluster")
+
+
+def _tiling(product: Product, shape: Shape) -> _Tiling:
+    request, m, n = product.request, shape.m, shape.n
+    k = request.tile_k or product.depth_of(shape.lines * LINE)
+    is_narrow = m < 64 or shape.cluster.k == NARROW_SPLIT
+    # The instruction's rows come in 64s, so any other M goes along its columns.
+    swap = is_narrow or request.out_layout == "column" or m not in (64, 128, 256)
+    p, q = (n, m) if swap else (m, n)
+
+    # One warpgroup takes a tile, or two if it has no second consumer and its rows divide between them.
+    consumers = consumer_count(shape.kernel_schedule)
+    consumer_warps = 8 if consumers == 1 and p % 128 == 0 else 4
+    accumulators = p * q // (32 * consumer_warps)
+    if product.a_dtype in FLOAT8 and request.precision == "full":
+        accumulators += q // 2  # the slab that sums are promoted from
+    cluster, warps = request.cluster_or(shape.cluster), consumers * consumer_warps
+    return _Tiling(m, n, k, p, q, swap, is_narrow, cluster, shape.kernel_schedule, warps, accumulators)
+
+
+def _check_instruction(product: Product, tiling: _Tiling) -> None:
+    """What the main loop can multiply."""
+    m, n, cluster = tiling.m, tiling.n, tiling.cluster
+    p_name, q_name = "NM" if tiling.swap else "MN"
+    require(tiling.p in (64, 128, 192, 256), f"needs the tile's {p_name} to be 64, 128, 192 or 256")
+    if not product.request.uses_tensor_cores:
+        require(m <= 64 and n in (64, 128), "needs a float32 tile's M to be at most 64, and its N 64 or 128")
+        require(cluster.m == cluster.n == 1, "clusters float32 only along K")
+    step = 8 if tiling.is_narrow else 16
+    require(tiling.q % step == 0 and tiling.q <= 256, f"needs the tile's {q_name} to be a multiple of {step} up to 256")
+    require(product.spans(tiling.k) <= {LINE, 2 * LINE, 4 * LINE}, "needs the tile's K to span 128, 256 or 512 bytes")
+    require(tiling.accumulators <= _MOST_ACCUMULATORS, f"has too few registers for a {m} × {n} tile")
+
+
+def _check_loads(product: Product, tiling: _Tiling) -> None:
+    """What TMA can cut into boxes, and what a cluster can share."""
+    request, m, n, cluster = product.request, tiling.m, tiling.n, tiling.cluster
+    require(request.a_layout == "row" or m % 64 == 0, "needs column-major A in tiles of a multiple of 64 rows")
+    require(request.b_layout == "column" or n % 64 == 0, "needs row-major B in tiles of a multiple of 64 columns")
+    require(max(cluster.m, cluster.n) <= 2 and cluster.k <= 8, "clusters at most 2 blocks along M and N, and 8 along K")
+    require(cluster.n == 1 or m % 16 == 0, "shares A only in tiles whose M is a multiple of 16")
+    require(not product.is_gated or n % 32 == 0, "gates only in tiles whose N is a multiple of 32")
+    is_cooperative, splits = consumer_count(tiling.kernel_schedule) == 1, cluster.k > 1
+    require(is_cooperative or not splits, "splits K only in the cooperative schedule")
+    require(not request.grouped or (is_cooperative and not splits), "runs groups cooperatively, without splitting K")
+
+
+def _store(product: Product, tiling: _Tiling) -> Store:
+    """How results leave: from registers, through shared memory by lanes, or through it by TMA."""
+    request = product.request
+    if tiling.is_narrow or request.out_layout == "any" or (product.is_gated and tiling.swap):
+        return "direct"
+    store: Store = "tma" if (request.out_alignment or VECTOR) >= VECTOR else "staged"
+    if tiling.swap and request.out_layout == "row":
+        # The fragments must be transposed, which only `stmatrix` does.
+        is_plain = store == "tma" and BITS[product.out_dtype] == 16 and request.scaling != "block"
+        require(is_plain, f"has tiles of {tiling.m} rows only for aligned 16-bit results without block scales")
+    require(not (request.grouped and tiling.swap), "writes groups row-major")
+    return store
+
+
+def _fragment(product: Product, tiling: _Tiling, store: Store) -> tuple[int, int]:
+    """As wide as a swizzle line, unless its values would crowd the accumulators out."""
+    request, is_crowded = product.request, tiling.accumulators > _MANY_ACCUMULATORS
+    has_work = product.epilogue is not None or request.scaling == "block"
+    # Each of these halves it.
+    pressures = [
+        has_work and is_crowded,
+        product.is_gated,
+        is_users(product.epilogue),
+        is_crowded and request.scaling == "row" and tiling.kernel_schedule == "pingpong",
+    ]
+    narrowest = 32 if store == "staged" else 16
+    widest = min(elements_in(product.out_dtype, LINE), max(64 >> sum(pressures), narrowest))
+    halves_q = product.is_gated and not tiling.swap
+    columns = fragment_columns(tiling.q // 2 if halves_q else tiling.q, widest)
+
+    if store == "staged":
+        require(not (is_crowded and product.epilogue), "has too few registers for an unaligned output in this tile")
+        require(columns >= 32, "needs a wider tile for an unaligned output")
+    require(store == "direct" or columns >= 16, "needs a wider tile for a gate")
+    if tiling.swap:
+        return columns, 8 if product.is_gated else 16
+    return 16, columns
+
+
+def _out(product: Product, store: Store) -> Operand:
+    layout = product.request.out_layout
+    # TMA writes whole 16-byte pieces, even past the end of a row. A gate's halves alternate in eights.
+    piece = elements_in(product.out_dtype, VECTOR) if store == "tma" else 1
+    gate_block = 8 if product.is_gated else 1
+    multiple = (piece, gate_block) if layout == "column" else (1, max(piece, gate_block))
+    alignment = nbytes(product.out_dtype, piece)
+    return Operand(product.out_dtype, "any" if store == "direct" else layout, alignment, multiple)

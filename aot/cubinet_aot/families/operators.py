@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 from importlib import metadata
-from typing import Any
 
-from cubinet.format.schema import Design, Operand, Variant, sha256
+from cubinet.format.schema import Design, Layout, Operand, Variant, sha256
 from cubinet_aot.errors import BuildError
-from cubinet_aot.families.gemm import completed, gemm_variant
-from cubinet_aot.families.request import GemmRequest, require
+from cubinet_aot.families.gemm import product_of
+from cubinet_aot.families.request import ClusterShape, GemmRequest, require
+from cubinet_aot.families.units import KIB, LINE, VECTOR, elements_in
 
 PACKAGE = "nvidia-cutlass-operators"
-_PIECE = 8  # elements in the 16 bytes that its kernels move at a time
 # The package lists smaller tiles for this kernel too, but builds this one for them all.
 _TILED = Design((128, 128, 32), "tiled", 4, stages=4, store="staged")
 # From small to large. Chosen by reasoning, not by measurement.
@@ -34,44 +33,52 @@ def variants(request: GemmRequest) -> Iterator[Variant]:
         return
     require(request.dtype in ("bfloat16", "float16"), "takes bfloat16 and float16")
     require(request.epilogue is None and not request.grouped, "takes no epilogue and no groups")
-    request = completed(request)
-    require(request.out_dtype == request.dtype, "gives the product in the inputs' dtype")
-    require(request.accumulator == "float32", "accumulates in float32")
+    product = product_of(request)
+    require(product.out_dtype == request.dtype, "gives the product in the inputs' dtype")
+    require(product.accumulator == "float32", "accumulates in float32")
     require(
         request.a_layout == request.out_layout == "row" and request.b_layout != "any",
         "needs A and out row-major, and B row- or column-major",
     )
-    require({request.alignment, request.out_alignment} <= {None, 16}, "needs 16-byte aligned operands")
+    require({request.alignment, request.out_alignment} <= {None, VECTOR}, "needs 16-byte aligned operands")
     require(request.schedule is None, "chooses its own schedule")
-    operands = [_operand(request.dtype, layout) for layout in ("row", request.b_layout, "row")]
+    operands = (
+        _operand(product.a_dtype, "row"),
+        _operand(product.b_dtype, request.b_layout),
+        _operand(product.out_dtype, "row"),
+    )
     if request.arch == "sm_100f":
-        designs = [_persistent(request, *tile[:2]) for tile in ([request.tile] if request.tile else _PERSISTENT)]
+        tiles = [request.tile] if request.tile else _PERSISTENT
+        designs = [_persistent(request, m, n) for m, n, *_ in tiles]
     else:
         require(request.tile is None or request.tile[:2] == _TILED.tile[:2], "has only a 128 × 128 tile off sm_100f")
         require(set(request.cluster or ()) <= {1}, "has clusters only on sm_100f")
         designs = [_TILED]
     for design in designs:
-        require((request.tile or ())[2:] in ((), design.tile[2:]), f"needs the tile's K to be {design.tile[2]}")
+        _, _, k = design.tile
+        require(request.tile_k in (None, k), f"needs the tile's K to be {k}")
         require(request.stages in (None, design.stages), "chooses its own stages")
-    yield from [gemm_variant(request, "operators", operands, design) for design in designs]
+    yield from [product.variant("operators", operands, design) for design in designs]
 
 
-def _operand(dtype: str, layout: Any) -> Operand:
-    """No kernel here can stop within a piece, so lines must be whole pieces."""
-    return Operand(dtype, layout, 16, (_PIECE, 1) if layout == "column" else (1, _PIECE))
+def _operand(dtype: str, layout: Layout) -> Operand:
+    """No kernel here can stop within 16 bytes, so lines must be whole pieces of that size."""
+    piece = elements_in(dtype, VECTOR)
+    return Operand(dtype, layout, VECTOR, (piece, 1) if layout == "column" else (1, piece))
 
 
 def _persistent(request: GemmRequest, m: int, n: int) -> Design:
     require(m in (64, 128, 256), "needs the tile's M to be 64, 128 or 256")
     require(n in (32, 64, 128, 256), "needs the tile's N to be 32, 64, 128 or 256")
-    blocks = 2 if m == 256 else 1
-    down, across, deep = (*(request.cluster or (blocks, 1)), 1)[:3]
+    blocks = 2 if m == 256 else 1  # that share a tile
+    down, across, deep = request.cluster_or(ClusterShape(m=blocks))
     require(
         {down, across} <= {1, 2, 4} and down * across <= 8 and deep == 1,
         "clusters 1, 2 or 4 blocks along M and along N, at most 8 in all, and none along K",
     )
     require(down >= blocks, "needs a cluster of 2 or 4 blocks along M for a tile of 256 rows")
     # The package fills what barriers and two output buffers leave of shared memory. The kernel checks this count.
-    room = 226 * 1024 - 2 * 2 * min(4096, m // blocks * n)
-    stages = room // ((m + n) // blocks * 128)
+    out_buffer = 2 * min(4096, m // blocks * n)  # bytes, of 16-bit elements
+    stage = (m + n) // blocks * LINE
+    stages = (226 * KIB - 2 * out_buffer) // stage
     return Design((m, n, 64), "persistent", 4, stages, (down, across, 1), store="tma", two_cta=blocks == 2)

@@ -1,10 +1,10 @@
 """What a family is asked for, and how it declines."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cubinet.format.dtypes import uses_tensor_cores
-from cubinet.format.schema import Graph, Precision, Variant
+from cubinet.format.schema import Graph, Layout, Precision, Variant
 
 
 class Unsupported(Exception):
@@ -16,6 +16,14 @@ def require(condition: object, reason: str) -> None:
         raise Unsupported(reason)
 
 
+class ClusterShape(NamedTuple):
+    """The most blocks along each axis."""
+
+    m: int = 1
+    n: int = 1
+    k: int = 1
+
+
 class GemmRequest(NamedTuple):
     """One combination of a `[[gemm]]` entry's values. None leaves the choice to the family."""
 
@@ -25,9 +33,9 @@ class GemmRequest(NamedTuple):
     out_dtype: str | None = None
     accumulator: str | None = None
     precision: Precision = "full"
-    a_layout: str = "row"
-    b_layout: str = "column"
-    out_layout: str = "row"
+    a_layout: Layout = "row"
+    b_layout: Layout = "column"
+    out_layout: Layout = "row"
     alignment: int | None = None
     out_alignment: int | None = None
     epilogue: Graph | None = None
@@ -42,6 +50,13 @@ class GemmRequest(NamedTuple):
     @property
     def uses_tensor_cores(self) -> bool:
         return uses_tensor_cores(self.dtype, self.precision)
+
+    @property
+    def tile_k(self) -> int | None:
+        return self.tile[2] if self.tile and len(self.tile) > 2 else None
+
+    def cluster_or(self, default: ClusterShape) -> ClusterShape:
+        return ClusterShape(*self.cluster) if self.cluster else default
 
 
 class CopyRequest(NamedTuple):
@@ -59,5 +74,5 @@ class Family(NamedTuple):
 
     op: str
     kernel: str
-    variants: Callable[[Any], Iterable[Variant]]
+    variants: Callable[..., Iterable[Variant]]  # takes the request of its `op`
     fingerprint: Callable[[], str] | None = None  # of another package's source that it compiles

@@ -1,41 +1,39 @@
-"""What entries have in common: fake arguments made from metadata, and division by run-time values."""
+"""The fake arguments that an entry is compiled on. Their order comes from `cubinet.format.abi`."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
-from cutlass import Int32, Int64, Uint32, Uint64, cute
-from cutlass.cute.runtime import make_fake_tensor
+from cuda.bindings.driver import CUstream
+from cutlass import Int64, Numeric, SymInt, cute
+from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
-from cubinet.format.dtypes import ITEMSIZE
+from cubinet.format.abi import Arguments, Entry
 from cubinet.format.schema import Operand
-from cubinet_aot.kernels.common import ptx
+from cubinet_aot.families.units import elements_in
 from cubinet_aot.kernels.common.numeric import TYPES
 
+Stream: TypeAlias = CUstream
+Argument: TypeAlias = cute.Tensor | Numeric | Stream  # or the tuple of integers
+# What `Entry.unpack` gives inside a traced entry: tensors in one section, and numbers in the others.
+Unpacked: TypeAlias = "Arguments[cute.Tensor | Numeric]"
 
-def fake_tensor(operand: Operand, shape: Sequence[Any]) -> cute.Tensor:
+
+def fake_tensor(operand: Operand, shape: Sequence[SymInt | int]) -> cute.Tensor:
     """A tensor with the layout and alignment of `operand`. The exported entry checks them."""
-    step = operand.alignment // ITEMSIZE[operand.dtype]
+    step = elements_in(operand.dtype, operand.alignment)
     strides = [cute.sym_int64(divisibility=step) for _ in shape]
     if operand.layout != "any":
         strides[-1 if operand.layout == "row" else -2] = 1
     return make_fake_tensor(TYPES[operand.dtype], tuple(shape), tuple(strides), assumed_align=operand.alignment)
 
 
-def ceil_div(value: Any, divisor: Any) -> Any:
-    """For values up to the type's limit, where `value + divisor` would overflow. Zero gives zero."""
-    return value // divisor + Int32(value % divisor != 0)
-
-
-class Divisor(NamedTuple):
-    """Divides by a multiplication. Both numbers must be below 2^31; make it on the host."""
-
-    value: Int32
-    reciprocal: Int64
-
-    @staticmethod
-    def of(value: Int32 | Int64) -> "Divisor":
-        return Divisor(Int32(value), Int64(Uint64(1 << 63) // Uint64(value) + Uint64(1)))
-
-    def divmod(self, dividend: Int32) -> tuple[Int32, Int32]:
-        quotient = Int32(ptx.compute("mul.hi.u64", Int64, Int64(Uint32(dividend << 1)), self.reciprocal))
-        return quotient, dividend - quotient * self.value
+def fake_call(entry: Entry, tensors: Mapping[str, cute.Tensor]) -> list[Argument]:
+    """These fake tensors, and a number of the right type for every other slot."""
+    arguments = Arguments(
+        tensors=dict(tensors),
+        integers={slot.name: (Int64(0),) * slot.length for slot in entry.integers},
+        stream=make_fake_stream(),
+        addresses={slot.name: Int64(0) for slot in entry.addresses},
+        scalars={slot.name: TYPES[slot.dtype](0) for slot in entry.scalars},
+    )
+    return list(entry.pack(arguments))

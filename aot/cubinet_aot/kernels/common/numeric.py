@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import cutlass
 from cutlass import Float32, Int16, Int32
 
-from cubinet.format.dtypes import ITEMSIZE
+from cubinet.format.dtypes import BITS
 from cubinet_aot.kernels.common import ptx
 
 TYPES = {
@@ -24,45 +24,52 @@ TYPES = {
     "float64": cutlass.Float64,
     "uint64": cutlass.Uint64,
 }
+# Each rounds two values at once, and takes the high one first.
 _NARROWING = {
     "float16": "cvt.rn.f16x2.f32",
     "bfloat16": "cvt.rn.bf16x2.f32",
     "float8_e4m3fn": "cvt.rn.satfinite.e4m3x2.f32",
     "float8_e5m2": "cvt.rn.satfinite.e5m2x2.f32",
 }
+# Selectors of `prmt` that put the low bytes of two words side by side, by how many bytes each gives.
+_SIDE_BY_SIDE = {1: 0x40, 2: 0x5410}
 
 
 def to_floats(word: Int32, dtype: str) -> list[Float32]:
     """The one or two values in a word."""
     if dtype == "float16":
         text = "{ .reg .b16 lo, hi; mov.b32 {lo, hi}, $2; cvt.f32.f16 $0, lo; cvt.f32.f16 $1, hi; }"
-        return ptx.asm(text, word, results=[Float32] * 2, pure=True)
+        return ptx.pure(text, word, results=[Float32] * 2)
+    # A bfloat16 is the high half of a float32.
     words = [word << 16, word & -0x10000] if dtype == "bfloat16" else [word]
     return [bits.bitcast(Float32) for bits in words]
 
 
 def to_words(values: Sequence[Float32 | Int32], dtype: str) -> list[Int32]:
     """Values rounded to `dtype` and packed, first in the low bits."""
-    if ITEMSIZE[dtype] == 4:
+    if BITS[dtype] == 32:
         return [value.bitcast(Int32) for value in values]
-    result = Int32 if ITEMSIZE[dtype] == 2 else Int16
-    pairs = [
-        Int32(ptx.compute(_NARROWING[dtype], result, values[min(i + 1, len(values) - 1)], values[i]))
-        for i in range(0, len(values), 2)
-    ]
-    return pairs if result is Int32 else join(pairs, 2)
+    pair_type = Int32 if BITS[dtype] == 16 else Int16
+    pairs = []
+    for low in range(0, len(values), 2):
+        high = min(low + 1, len(values) - 1)  # an odd value out pairs with itself
+        pairs.append(Int32(ptx.compute(_NARROWING[dtype], pair_type, values[high], values[low])))
+    return pairs if pair_type is Int32 else join(pairs, 2)
 
 
 def join(pieces: Sequence[Int32], size: int) -> list[Int32]:
     """Pack pieces of `size` bytes, each in the low bits of its own word."""
     if size >= 4 or len(pieces) == 1:
         return list(pieces)
-    pattern = 0x40 if size == 1 else 0x5410
     pairs = zip(pieces[::2], pieces[1::2], strict=True)
-    return join([ptx.compute("prmt.b32", Int32, low, high, pattern) for low, high in pairs], size * 2)
+    # `cute.arch.prmt` is volatile, which would pin each one in place.
+    joined = [ptx.compute("prmt.b32", Int32, low, high, _SIDE_BY_SIDE[size]) for low, high in pairs]
+    return join(joined, size * 2)
 
 
 def element(words: Sequence[Int32], index: int, size: int) -> list[Int32]:
     """The inverse of `join`, for one piece. Its unused high bits are left as they fall."""
     word, byte = divmod(index * size, 4)
-    return [words[word] >> (8 * byte)] if byte else list(words[word : word + max(1, size // 4)])
+    if byte:
+        return [words[word] >> (8 * byte)]
+    return list(words[word : word + ptx.word_count(size)])

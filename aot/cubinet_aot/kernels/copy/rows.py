@@ -4,25 +4,27 @@ Vectors are aligned in the destination, wherever its rows start. The source is r
 where it is contiguous, and gathered by elements where it is not.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
-from cubinet.format.schema import MAX_RANK, Axis, Variant
+from cubinet.format.schema import Axis, Variant
 from cubinet_aot.kernels.common import ptx
-from cubinet_aot.kernels.common.entry import Divisor
+from cubinet_aot.kernels.common.division import Divisor
 from cubinet_aot.kernels.common.numeric import join
-from cubinet_aot.kernels.copy.axes import Axes, locate, split
-from cubinet_aot.kernels.copy.base import Copy, Ends
+from cubinet_aot.kernels.copy.axes import Axes, Index, Spot, locate, split
+from cubinet_aot.kernels.copy.base import Copy, Ends, Integers
+
+_INT32_PIECES = 2**31 - 2**16  # below this, an index fits 32 bits even in the last block's overhang
 
 
 class Rows(NamedTuple):
     inner: Axis
     pieces: Int64  # in each row
-    divisor: Divisor
+    divisor: Divisor  # by `pieces`
     outer: Axes
-    count: Int64
+    count: Int64  # of all pieces
 
 
 class Piece(NamedTuple):
@@ -39,32 +41,33 @@ class Piece(NamedTuple):
 
 
 class RowCopy(Copy):
-    integers = 1 + len(Axis._fields) + Axes.integers(MAX_RANK - 1)
-
     def __init__(self, variant: Variant) -> None:
         super().__init__(variant)
         self.width = self.vector if variant.design.schedule == "rows" else 1
-        self.unroll = variant.design.tile[0] // (self.threads * self.width)
+        (elements,) = variant.design.tile
+        self.unroll = elements // (self.threads * self.width)  # pieces for each thread
 
-    def arguments(self, integers: list[Int64]) -> tuple[Int64, tuple[Any, ...]]:
-        pieces, inner = integers.pop(0), Axis(*(integers.pop(0) for _ in Axis._fields))
-        outer = Axes.decode(integers, MAX_RANK - 1)
-        count, step = pieces * outer.size, self.threads * self.unroll
-        return (count + step - 1) // step, (Rows(inner, pieces, Divisor.of(pieces), outer, count),)
+    def decode(self, integers: Integers) -> tuple[Int64, Rows]:
+        (pieces,) = integers["pieces"]
+        inner, outer = Axis(*integers["inner"]), Axes.decode(integers["outer"])
+        count, per_block = pieces * outer.size, self.threads * self.unroll
+        blocks = (count + per_block - 1) // per_block
+        return blocks, Rows(inner, pieces, Divisor.of(pieces), outer, count)
 
     @cute.kernel
     def kernel(self, ends: Ends, rows: Rows) -> None:
         thread, block, step = cute.arch.thread_idx()[0], cute.arch.block_idx()[0], self.threads * self.unroll
-        if rows.count < 2**31 - 2**16:
+        if rows.count < _INT32_PIECES:
             self._copy([block * step + thread + i * self.threads for i in range(self.unroll)], ends, rows)
         else:
             for i in cutlass.range(self.unroll, unroll=1):
                 self._copy([Int64(block) * step + Int64(thread + i * self.threads)], ends, rows)
 
-    def _copy(self, indices: list[Any], ends: Ends, rows: Rows) -> None:
+    def _copy(self, indices: list[Index], ends: Ends, rows: Rows) -> None:
         pieces, width = self._pieces(indices, ends, rows), self.width
         ptx.wait_for_previous_kernel(self.variant.arch)
         size, stride = width * self.source_size, rows.inner.source_stride
+        # Pieces that one plain load can take are all asked for before any is stored.
         whole = [piece.source_end >= width for piece in pieces]
         if width > 1:
             whole = [
@@ -79,39 +82,49 @@ class RowCopy(Copy):
             else:
                 self._finish(piece, ok, words, stride, ends)
 
-    def _pieces(self, indices: list[Any], ends: Ends, rows: Rows) -> list[Piece]:
-        inner, width, pieces = rows.inner, self.width, []
+    def _pieces(self, indices: list[Index], ends: Ends, rows: Rows) -> list[Piece]:
         parts = [split(index, rows.pieces, rows.divisor) for index in indices]
-        for index, (_, piece), row in zip(indices, parts, locate(rows.outer, [part[0] for part in parts]), strict=True):
-            source, target, exists = (
-                ends.source + row.source,
-                ends.target + row.target,
-                index < type(index)(rows.count),
+        spots = locate(rows.outer, [row for row, _ in parts])
+        return [
+            self._piece(index, number, spot, ends, rows)
+            for index, (_, number), spot in zip(indices, parts, spots, strict=True)
+        ]
+
+    def _piece(self, index: Index, number: Index, row: Spot, ends: Ends, rows: Rows) -> Piece:
+        """The one at `index` among all, and at `number` in its row."""
+        inner, width = rows.inner, self.width
+        source, target = ends.source + row.source, ends.target + row.target
+        exists = index < type(index)(rows.count)
+        if width == 1:
+            first, start, end = Int64(number), Int32(0), Int32(1)
+            source_end = Int32(number < type(number)(inner.source_extent))
+            target_stride = inner.target_stride
+        else:
+            # Pieces are aligned in the destination, so a row's first may start before the row does.
+            first = Int64(number) * width
+            misalignment = Int32(target) & (width * self.target_size - 1)
+            first -= Int64(misalignment // self.target_size)
+            start = Int32(cutlass.max(-first, 0))
+            end, source_end = (
+                Int32(cutlass.max(cutlass.min(length - first, 2 * width), 0))
+                for length in (inner.extent, inner.source_extent)
             )
-            if width == 1:
-                first, start = Int64(piece), Int32(0)
-                end, source_end = Int32(1), Int32(piece < type(piece)(inner.source_extent))
-            else:
-                first = Int64(piece) * width - Int64(
-                    (Int32(target) & (width * self.target_size - 1)) // self.target_size
-                )
-                start = Int32(cutlass.max(-first, 0))
-                end, source_end = (
-                    Int32(cutlass.max(cutlass.min(length - first, 2 * width), 0)) for length in inner[:2]
-                )
-            end, source_end = (ptx.select(exists, end, 0), ptx.select(exists & (row.present != 0), source_end, 0))
-            stride = inner.target_stride if width == 1 else self.target_size
-            pieces.append(Piece(source + first * inner.source_stride, target + first * stride, start, end, source_end))
-        return pieces
+            target_stride = self.target_size
+        end = ptx.select(exists, end, 0)
+        source_end = ptx.select(exists & (row.present != 0), source_end, 0)
+        return Piece(source + first * inner.source_stride, target + first * target_stride, start, end, source_end)
 
     @cute.jit
-    def _finish(self, piece: Piece, is_loaded: Boolean, words: Any, stride: Int64, ends: Ends) -> None:
+    def _finish(self, piece: Piece, is_loaded: Boolean, words: list[Int32], stride: Int64, ends: Ends) -> None:
+        """Store a piece, after reading it in the best way that it allows."""
         width, size = self.width, self.target_size
         if is_loaded:
             ptx.store(piece.target, self.converted(words, width), width * size)
         elif (piece.start == 0) & (piece.source_end == 2 * width) & (stride == self.source_size):
+            # Unaligned, with another whole piece after it, so the read stays inside the row.
             ptx.store(piece.target, self.converted(self.load_unaligned(piece.source), width), width * size)
         elif (piece.start == 0) & (piece.source_end >= width):
+            # Whole, but strided or last in its row.
             gathered = [word for i in range(width) for word in ptx.load(piece.source + stride * i, self.source_size)]
             ptx.store(piece.target, self.converted(join(gathered, self.source_size), width), width * size)
         elif piece.end > piece.start:

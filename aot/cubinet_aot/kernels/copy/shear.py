@@ -10,10 +10,11 @@ from cutlass import Boolean, Int32, Int64, cute
 from cubinet.format.dtypes import ITEMSIZE
 from cubinet.format.schema import SECTOR, Variant
 from cubinet_aot.kernels.common import ptx
+from cubinet_aot.kernels.common.division import log2
 from cubinet_aot.kernels.common.numeric import join
 from cubinet_aot.kernels.copy.axes import locate
 from cubinet_aot.kernels.copy.base import Ends
-from cubinet_aot.kernels.copy.transpose import Piece, Tiles, TransposeCopy
+from cubinet_aot.kernels.copy.transpose import Corner, Piece, Tiles, TransposeCopy
 
 _LANES = 8  # along each row of the destination
 
@@ -29,6 +30,7 @@ class ShearCopy(TransposeCopy):
             super()._move(pieces, ends, tiles)
             return
         width, first = self.x_width, tiles.x.axes[0]
+        # An unaligned load reads two vectors, so the source's last pieces go by elements; so do those cut by padding.
         last = ends.source + tiles.source_span - 2 * width * self.source_size
         is_padded = first.source_extent < first.extent
         is_plain = [(piece.address <= last) & ~(is_padded & (piece.left < width)) for piece in pieces]
@@ -48,28 +50,31 @@ class ShearCopy(TransposeCopy):
                 words = self.padded(self.converted(words, 1), i < piece.left, ends)
                 ptx.store(piece.place + i * self.target_size, words, self.target_size)
 
-    def _write(self, target: Int64, corner: tuple[Int32, Int32], tiles: Tiles, shared: Int32) -> None:
+    def _write(self, target: Int64, corner: Corner, tiles: Tiles, shared: Int32) -> None:
         thread, width, size = cute.arch.thread_idx()[0], self.y_width, self.target_size
-        group, own = thread & (_LANES - 1), Int32(cutlass.Uint32(thread) // _LANES)
+        strip, own = thread & (_LANES - 1), Int32(cutlass.Uint32(thread) // _LANES)
         # A warp's four rows lie a word apart, so that each has its own banks however it is sheared.
         apart = max(1, 4 // size)
         own = (own & 3) * apart + ((own >> 2) & (apart - 1)) + (own & -4 * apart)
         xs = [own + x for x in range(0, self.tile_x, self.threads // _LANES)]
-        x_end, y_end = Int32(tiles.x.size) - corner[0], Int32(tiles.y.size)
-        for x, column in zip(xs, locate(tiles.x, [corner[0] + x for x in xs]), strict=True):
+        x_end, y_end = Int32(tiles.x.size) - corner.x, Int32(tiles.y.size)
+        for x, column in zip(xs, locate(tiles.x, [corner.x + x for x in xs]), strict=True):
             address = target + column.target
-            y = group * width - ((Int32(address) >> (size.bit_length() - 1)) & (self.halo - 1))
-            first_group, skipped = (y + self.halo) >> (width.bit_length() - 1), y & (width - 1)
-            bases = [shared + self._offset(x, first_group + i) + (skipped - i * width) * self.pitch for i in (0, 1)]
+            # Move this row's vectors back to its last sector boundary.
+            y = strip * width - ((Int32(address) >> log2(size)) & (self.halo - 1))
+            # A vector then straddles two strips: it skips some rows of the first, and ends in the second.
+            first_strip, skipped = (y + self.halo) >> log2(width), y & (width - 1)
+            bases = [shared + self._offset(x, first_strip + i) + (skipped - i * width) * self.pitch for i in (0, 1)]
             places = [ptx.select(skipped < width - i, *bases) for i in range(width)]
             for top in range(0, self.tile_y, _LANES * width):
                 elements = [ptx.load(place, size, (top + i) * self.pitch) for i, place in enumerate(places)]
-                first = corner[1] + top + y
+                first = corner.y + top + y
                 words = join([word for each in elements for word in each], size)
                 self._store(address + Int64(first) * size, words, -first, ptx.select(x < x_end, y_end - first, 0))
 
     @cute.jit
     def _store(self, address: Int64, words: list[Int32], start: Int32, end: Int32) -> None:
+        """Those of a vector's elements that lie from `start` to `end`."""
         width = self.y_width
         if (start <= 0) & (end >= width):
             ptx.store(address, words, 16)

@@ -1,22 +1,25 @@
 """Copies tiles through shared memory, so that both reads and writes run along contiguous memory.
 
 X is the direction in which the source is contiguous, and Y that of the destination. Each may be
-made of a few axes, so that many short ones still fill a tile.
+made of a few axes, so that many short ones still fill a tile. In shared memory a tile's rows run along X,
+and a strip is as many rows as one store takes elements from.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
-from cubinet.format.schema import MAX_RANK, RUN_RANK, Variant
+from cubinet.format.schema import Variant
+from cubinet_aot.families.units import LINE, VECTOR
 from cubinet_aot.kernels.common import ptx
-from cubinet_aot.kernels.common.entry import Divisor
+from cubinet_aot.kernels.common.division import Divisor, log2
 from cubinet_aot.kernels.common.numeric import join
 from cubinet_aot.kernels.copy.axes import Axes, Spot, locate
-from cubinet_aot.kernels.copy.base import Copy, Ends
+from cubinet_aot.kernels.copy.base import Copy, Ends, Integers
 
-_LOADS_IN_FLIGHT = 32
+_WORDS_IN_FLIGHT = 32
+_COLUMNS_AT_ONCE = 8  # each holds registers for its offsets
 
 
 class Tiles(NamedTuple):
@@ -26,6 +29,13 @@ class Tiles(NamedTuple):
     x_tiles: Divisor
     y_tiles: Divisor
     source_span: Int64  # in bytes
+
+
+class Corner(NamedTuple):
+    """Where a block's tile starts."""
+
+    x: Int32
+    y: Int32
 
 
 class Piece(NamedTuple):
@@ -38,7 +48,6 @@ class Piece(NamedTuple):
 
 
 class TransposeCopy(Copy):
-    integers = 2 * Axes.integers(RUN_RANK) + Axes.integers(MAX_RANK - 2)
     halo = 0  # rows before its own that a tile also reads
     vectors_per_piece = 1
 
@@ -47,48 +56,59 @@ class TransposeCopy(Copy):
         self.tile_y, self.tile_x = variant.design.tile
         self.is_vector = variant.operands["out"].layout != "any"
         size = self.target_size
-        self.x_width, self.y_width = (self.vector, 16 // size) if self.is_vector else (1, 1)
-        self.pitch = max(128, self.tile_x * size) if self.is_vector else self.tile_x * size + max(4, size)
+        if self.is_vector:
+            self.x_width, self.y_width = self.vector, VECTOR // size
+            self.pitch = max(LINE, self.tile_x * size)
+        else:
+            self.x_width = self.y_width = 1
+            self.pitch = self.tile_x * size + max(4, size)
         self.read_lanes = min(32, self.tile_x // self.x_width)
-        step = self.threads // self.read_lanes
-        self.shared_memory = self.pitch * -(-(self.tile_y + self.halo) // step) * step
+        # Every pass stores all its rows, so there is room for a whole number of passes.
+        rows_per_pass = self.threads // self.read_lanes
+        passes = -(-(self.tile_y + self.halo) // rows_per_pass)
+        self.shared_memory = self.pitch * passes * rows_per_pass
 
-    def arguments(self, integers: list[Int64]) -> tuple[Int64, tuple[Any, ...]]:
-        x, y, outer = (Axes.decode(integers, most) for most in (RUN_RANK, RUN_RANK, MAX_RANK - 2))
-        x_tiles, y_tiles = (x.size - 1) // self.tile_x + 1, (y.size - 1 + max(self.halo - 1, 0)) // self.tile_y + 1
-        span = sum((axis.source_extent - 1) * axis.source_stride for axis in x.axes + y.axes + outer.axes)
-        tiles = Tiles(x, y, outer, Divisor.of(x_tiles), Divisor.of(y_tiles), span + self.source_size)
-        return x_tiles * y_tiles * outer.size, (tiles,)
+    def decode(self, integers: Integers) -> tuple[Int64, Tiles]:
+        x, y, outer = (Axes.decode(integers[slot]) for slot in ("x", "y", "outer"))
+        x_tiles = (x.size - 1) // self.tile_x + 1
+        y_tiles = (y.size - 1 + max(self.halo - 1, 0)) // self.tile_y + 1  # a halo shifts rows into one more tile
+        last = sum((axis.source_extent - 1) * axis.source_stride for axis in x.axes + y.axes + outer.axes)
+        tiles = Tiles(x, y, outer, Divisor.of(x_tiles), Divisor.of(y_tiles), last + self.source_size)
+        return x_tiles * y_tiles * outer.size, tiles
 
     @cute.kernel
     def kernel(self, ends: Ends, tiles: Tiles) -> None:
         rest, y = tiles.y_tiles.divmod(cute.arch.block_idx()[0])
         rest, x = tiles.x_tiles.divmod(rest)
-        base = locate(tiles.outer, [rest])[0]
+        (base,) = locate(tiles.outer, [rest])
         shared = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=128).toint())
-        corner = x * self.tile_x, y * self.tile_y
+        corner = Corner(x * self.tile_x, y * self.tile_y)
         ptx.wait_for_previous_kernel(self.variant.arch)
         self._read(ends, base, corner, tiles, shared)
-        cute.arch.sync_threads()
+        cute.arch.sync_threads()  # threads write what others have read
         self._write(ends.target + base.target, corner, tiles, shared)
 
-    def _offset(self, x: Any, y_group: Any) -> Int32:
-        """Of an element in the first row of a group. Groups are swizzled apart, and single rows padded."""
+    def _offset(self, x: Int32, strip: Int32) -> Int32:
+        """Of an element in the first row of a strip. Strips are swizzled apart, and single rows padded."""
         byte = x * self.target_size
-        return y_group * (self.y_width * self.pitch) + (byte ^ ((y_group & 7) << 4) if self.is_vector else byte)
+        strip_start = strip * (self.y_width * self.pitch)
+        return strip_start + (byte ^ ((strip & 7) << 4) if self.is_vector else byte)
 
-    def _read(self, ends: Ends, base: Spot, corner: tuple[Int32, Int32], tiles: Tiles, shared: Int32) -> None:
-        thread, width, first = cute.arch.thread_idx()[0], self.x_width, tiles.x.axes[0]
-        lanes = self.read_lanes
+    def _read(self, ends: Ends, base: Spot, corner: Corner, tiles: Tiles, shared: Int32) -> None:
+        """From the source into the tile, with lanes along X."""
+        thread, first = cute.arch.thread_idx()[0], tiles.x.axes[0]
+        lanes, width = self.read_lanes, self.x_width
         xs = [(thread & (lanes - 1)) * width + x for x in range(0, self.tile_x, lanes * width)]
-        height, top = self.tile_y + self.halo, corner[1] - self.halo
+        height, top = self.tile_y + self.halo, corner.y - self.halo
         own, step = Int32(cutlass.Uint32(thread) // lanes), self.threads // lanes
         ys = [own + y for y in range(0, height, step)]
         stride = self.source_size if self.is_vector else first.source_stride
         # Only a run of a single axis can be padded.
-        x_end = Int32(tiles.x.size - first.extent + first.source_extent) * base.present - corner[0]
-        columns = [(x, ends.source + base.source + Int64(corner[0] + x) * stride) for x in xs]
-        batch = max(1, _LOADS_IN_FLIGHT // (len(xs) * self.vectors_per_piece * max(1, width * self.source_size // 4)))
+        x_end = Int32(tiles.x.size - first.extent + first.source_extent) * base.present - corner.x
+        columns = [(x, ends.source + base.source + Int64(corner.x + x) * stride) for x in xs]
+
+        words_per_row = len(xs) * self.vectors_per_piece * ptx.word_count(width * self.source_size)
+        batch = max(1, _WORDS_IN_FLIGHT // words_per_row)
         for start in range(0, len(ys), batch):
             rows, pieces = ys[start : start + batch], []
             for y, row in zip(rows, locate(tiles.y, [top + y for y in rows]), strict=True):
@@ -96,9 +116,7 @@ class TransposeCopy(Copy):
                 if self.halo:
                     exists &= (top + y >= 0) & (y < height)
                 for x, address in columns:
-                    place = (
-                        self._offset(x, y >> (self.y_width.bit_length() - 1)) + (y & (self.y_width - 1)) * self.pitch
-                    )
+                    place = self._offset(x, y >> log2(self.y_width)) + (y & (self.y_width - 1)) * self.pitch
                     pieces.append(Piece(address + row.source, exists & (x < x_end), x_end - x, shared + place))
             self._move(pieces, ends, tiles)
 
@@ -111,18 +129,20 @@ class TransposeCopy(Copy):
             words = self.padded(self.converted(words, self.x_width), piece.exists, ends)
             ptx.store(piece.place, words, self.x_width * self.target_size)
 
-    def _write(self, target: Int64, corner: tuple[Int32, Int32], tiles: Tiles, shared: Int32) -> None:
+    def _write(self, target: Int64, corner: Corner, tiles: Tiles, shared: Int32) -> None:
+        """From the tile to the destination, with lanes along Y."""
         thread, width, size = cute.arch.thread_idx()[0], self.y_width, self.target_size
         lanes = min(8 if self.is_vector else 32, self.tile_y // width)
-        groups = [(thread & (lanes - 1)) + group for group in range(0, self.tile_y // width, lanes)]
+        strips = [(thread & (lanes - 1)) + strip for strip in range(0, self.tile_y // width, lanes)]
         xs = [Int32(cutlass.Uint32(thread) // lanes) + x for x in range(0, self.tile_x, self.threads // lanes)]
         stride = size if self.is_vector else tiles.y.axes[0].target_stride
-        x_end, y_end = Int32(tiles.x.size) - corner[0], Int32(tiles.y.size) - corner[1]
-        for start in range(0, len(xs), 8):
-            columns = xs[start : start + 8]
-            for x, column in zip(columns, locate(tiles.x, [corner[0] + x for x in columns]), strict=True):
-                for group in groups:
-                    first = shared + self._offset(x, group)
-                    words = join([word for i in range(width) for word in ptx.load(first, size, i * self.pitch)], size)
-                    address = target + column.target + Int64(corner[1] + group * width) * stride
-                    ptx.store(address, words, width * size, when=(x < x_end) & (group * width < y_end))
+        x_end, y_end = Int32(tiles.x.size) - corner.x, Int32(tiles.y.size) - corner.y
+        for start in range(0, len(xs), _COLUMNS_AT_ONCE):
+            columns = xs[start : start + _COLUMNS_AT_ONCE]
+            for x, column in zip(columns, locate(tiles.x, [corner.x + x for x in columns]), strict=True):
+                for strip in strips:
+                    first = shared + self._offset(x, strip)
+                    elements = [word for i in range(width) for word in ptx.load(first, size, i * self.pitch)]
+                    words = join(elements, size)
+                    address = target + column.target + Int64(corner.y + strip * width) * stride
+                    ptx.store(address, words, width * size, when=(x < x_end) & (strip * width < y_end))

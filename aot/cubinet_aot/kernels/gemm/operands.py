@@ -1,24 +1,36 @@
-"""The entry of a GEMM: its arguments, and what they mean along a kernel's own axes."""
+"""The entry of a GEMM: its arguments, and what they mean along a kernel's own axes.
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+Kernels name their axes P (the matrix instruction's rows) and Q (its columns), and their operands left and right.
+These are M and N, A and B; or N and M, B and A, in a design that swaps the operands.
+"""
+
+from typing import Generic, NamedTuple, TypeVar
 
 import cutlass
 from cutlass import Int32, Int64, cute
-from cutlass.cute.runtime import make_fake_stream
 
+from cubinet.format.abi import entry_of
 from cubinet.format.dtypes import ITEMSIZE
 from cubinet.format.schema import Schedule, Variant
-from cubinet_aot.kernels.common.entry import fake_tensor
-from cubinet_aot.kernels.gemm.epilogue.finish import Epilogue, EpilogueArguments
+from cubinet_aot.kernels.common.entry import Argument, Stream, Unpacked, fake_call, fake_tensor
 from cubinet_aot.kernels.gemm.epilogue.fragment import Matrix
+from cubinet_aot.kernels.gemm.epilogue.ports import PortArguments, Ports
+
+T = TypeVar("T")
+
+
+class Sides(NamedTuple, Generic[T]):
+    """One thing for each operand."""
+
+    left: T
+    right: T
 
 
 class Extents(NamedTuple):
     """`p` and `q` are those of the product; with a gate, `out` is half as long along N."""
 
     batches: Int32
-    groups: Int32  # the batches of B
+    b_batches: Int32  # in a grouped GEMM, one for each group
     p: Int32
     q: Int32
     k: Int32
@@ -27,12 +39,12 @@ class Extents(NamedTuple):
 
 
 class Groups(NamedTuple):
-    """Where each group's rows end: `count` int32 values, `stride` bytes apart."""
+    """Where the rows of each group of a grouped GEMM end: `count` int32 values, `stride` bytes apart."""
 
     address: Int64
     stride: Int64
     count: Int32
-    band: Int32
+    raster_height: Int32  # tile rows in a raster group
 
 
 class Scales(NamedTuple):
@@ -49,81 +61,93 @@ class Operands(NamedTuple):
     right: Matrix
     out: Matrix
     extents: Extents
-    groups: Any
-    scales: Any
-    epilogue: EpilogueArguments
+    groups: Groups | None
+    scales: Scales | None
+    epilogue: PortArguments
 
 
 class Gemm:
     """What the GEMM families share on the host. A family supplies `launch`."""
 
-    epilogue: Epilogue
-
     def __init__(self, variant: Variant) -> None:
+        a, b = variant.operands["a"], variant.operands["b"]
         self.variant, self.design = variant, variant.design
-        self.gated = variant.epilogue is not None and variant.epilogue.gated
-        self.tile_p, self.tile_q = self.oriented(*self.design.tile[:2])
-        self.tile_k = self.design.tile[2]
-        self.left, self.right = self.oriented(variant.operands["a"], variant.operands["b"])
-        layouts = variant.operands["a"].layout != "column", variant.operands["b"].layout != "row"
-        self.left_k_major, self.right_k_major = self.oriented(*layouts)
+        self.entry = entry_of(variant)
+        self.ports = Ports(variant)
+        self.gated = self.ports.graph.gated
+        self.tile_m, self.tile_n, self.tile_k = self.design.tile
+        self.tile_p, self.tile_q = self.oriented(self.tile_m, self.tile_n)
+        self.left, self.right = self.oriented(a, b)
         self.out = variant.operands["out"]
+        self.k_major = self.oriented(a.layout != "column", b.layout != "row")
 
-    def oriented(self, along_m: Any, along_n: Any) -> tuple[Any, Any]:
-        """A pair in (P, Q) order."""
-        return (along_n, along_m) if self.design.swap else (along_m, along_n)
+    def oriented(self, along_m: T, along_n: T) -> Sides[T]:
+        """A pair in (P, Q) order. It is its own inverse, so it also takes (P, Q) to (M, N)."""
+        return Sides(along_n, along_m) if self.design.swap else Sides(along_m, along_n)
 
-    def fake_arguments(self) -> list[Any]:
-        a, b, out = (self.variant.operands[name].multiple for name in ("a", "b", "out"))
-        multiples = 1, max(a[0], out[0]), max(b[1], out[1]), max(a[1], b[0])
-        batches, m, n, k = (cute.sym_int(divisibility=multiple) for multiple in multiples)
-        width = cute.sym_int(divisibility=out[1]) if self.gated else n
-        groups = cute.sym_int() if self.variant.grouped else batches
-        shapes = {"a": (batches, m, k), "b": (groups, k, n), "out": (batches, m, width)}
-        tensors = [fake_tensor(self.variant.operands[name], shape) for name, shape in shapes.items()]
-        fixed, changing = self.epilogue.fake_arguments()
-        grouped, scaled = self.variant.grouped, self.variant.block_scaled
-        integers = (*[Int64(0)] * (len(Schedule._fields) + grouped + 6 * scaled), *fixed)
-        return [*tensors, integers, make_fake_stream(), *[Int64(0)] * (3 + grouped + 2 * scaled), *changing]
+    def of_b(self, left: T, right: T) -> T:
+        """The one of a (P, Q) pair that belongs to B, and so to N."""
+        return left if self.design.swap else right
+
+    def fake_arguments(self) -> list[Argument]:
+        """Tensors that share a symbol must agree in that extent, and the exported entry checks it."""
+        a, b, out = (self.variant.operands[name] for name in ("a", "b", "out"))
+        (a_m, a_k), (b_k, b_n), (out_m, out_n) = a.multiple, b.multiple, out.multiple
+        batches = cute.sym_int(divisibility=1)
+        m = cute.sym_int(divisibility=max(a_m, out_m))
+        n = cute.sym_int(divisibility=max(b_n, out_n))
+        k = cute.sym_int(divisibility=max(a_k, b_k))
+        width = cute.sym_int(divisibility=out_n) if self.gated else n
+        b_batches = cute.sym_int() if self.variant.grouped else batches
+        tensors = {
+            "a": fake_tensor(a, (batches, m, k)),
+            "b": fake_tensor(b, (b_batches, k, n)),
+            "out": fake_tensor(out, (batches, m, width)),
+        }
+        return fake_call(self.entry, tensors)
 
     @cute.jit
-    def __call__(
-        self,
-        a: cute.Tensor,
-        b: cute.Tensor,
-        out: cute.Tensor,
-        integers: Sequence[Int64],
-        stream: Any,
-        out_offset: Int64,
-        a_offset: Int64,
-        b_offset: Int64,
-        *operands: Any,
-    ) -> None:
-        """See "The entry" in docs/bundle.md."""
-        schedule, decoded = self._decode(a, b, out, list(integers), [out_offset, a_offset, b_offset, *operands])
-        if cutlass.min(*out.shape, *b.shape) > 0:
-            self.launch(decoded, schedule, stream)
-            self.epilogue.fold_reductions(decoded.epilogue, out.shape, stream)
+    def __call__(self, a: cute.Tensor, b: cute.Tensor, out: cute.Tensor, *rest: Argument) -> None:
+        """The exported entry. Its errors call the tensors by these names."""
+        arguments = self.entry.unpack((a, b, out, *rest))
+        config, operands = self._decode(arguments)
+        stream = arguments.stream
+        if cutlass.min(*out.shape, *b.shape) > 0:  # an empty problem would divide by zero
+            self.launch(operands, config, stream)
+            self.ports.fold_reductions(operands.epilogue, out.shape, stream)
 
-    def _decode(
-        self, a: cute.Tensor, b: cute.Tensor, out: cute.Tensor, integers: list[Int64], changing: list[Any]
-    ) -> tuple[Schedule, Operands]:
-        schedule = Schedule(*[Int32(integers.pop(0)) for _ in Schedule._fields])
-        result = self._matrix("out", out, changing.pop(0), self.design.swap)
-        sides = self._matrix("a", a, changing.pop(0), False), self._matrix("b", b, changing.pop(0), True)
-        (batches, m, k), (count, _, n) = a.shape, b.shape
-        extents = Extents(batches, count, *self.oriented(m, n), k, *self.oriented(m, out.shape[2]))
+    def launch(self, operands: Operands, config: Schedule, stream: Stream) -> None:
+        """On the host. `config` is what the plan chose for this launch."""
+        raise NotImplementedError
+
+    def _decode(self, arguments: Unpacked) -> tuple[Schedule, Operands]:
+        config = Schedule(*map(Int32, arguments.integers["schedule"]))
+        out = self._matrix(arguments, "out", transposed=self.design.swap)
+        a = self._matrix(arguments, "a", transposed=False)
+        b = self._matrix(arguments, "b", transposed=True)
+
+        batches, m, k = arguments.tensors["a"].shape
+        b_batches, _, n = arguments.tensors["b"].shape
+        _, _, out_n = out_shape = arguments.tensors["out"].shape
+        extents = Extents(batches, b_batches, *self.oriented(m, n), k, *self.oriented(m, out_n))
+
         groups = scales = None
         if self.variant.grouped:
-            groups = Groups(changing.pop(0), integers.pop(0) * 4, count, Int32(schedule.band))
+            (stride,) = arguments.integers["offsets"]
+            groups = Groups(arguments.addresses["offsets"], stride * ITEMSIZE["int32"], b_batches, Int32(config.band))
         if self.variant.block_scaled:
-            scales = Scales(*(Matrix(changing.pop(0), *(integers.pop(0) * 4 for _ in range(3))) for _ in "ab"))
-        epilogue = self.epilogue.arguments(integers, changing, out.shape)
-        return schedule, Operands(*self.oriented(*sides), result, extents, groups, scales, epilogue)
+            scales = Scales(_scales(arguments, "scale_a"), _scales(arguments, "scale_b"))
+        epilogue = self.ports.decode(arguments, out_shape)
+        return config, Operands(*self.oriented(a, b), out, extents, groups, scales, epilogue)
 
-    def _matrix(self, name: str, tensor: cute.Tensor, offset: Int64, transposed: bool) -> Matrix:
-        batch, *strides = (Int64(stride) * ITEMSIZE[self.variant.operands[name].dtype] for stride in tensor.stride)
-        return Matrix(tensor.iterator.toint() + offset, batch, *(strides[::-1] if transposed else strides))
+    def _matrix(self, arguments: Unpacked, name: str, *, transposed: bool) -> Matrix:
+        tensor, size = arguments.tensors[name], ITEMSIZE[self.variant.operands[name].dtype]
+        batch_stride, p_stride, q_stride = (Int64(stride) * size for stride in tensor.stride)
+        if transposed:
+            p_stride, q_stride = q_stride, p_stride
+        return Matrix(tensor.iterator.toint() + arguments.addresses[name], batch_stride, p_stride, q_stride)
 
-    def launch(self, operands: Operands, schedule: Schedule, stream: Any) -> None:
-        raise NotImplementedError
+
+def _scales(arguments: Unpacked, name: str) -> Matrix:
+    strides = [stride * ITEMSIZE["float32"] for stride in arguments.integers[name]]
+    return Matrix(arguments.addresses[name], *strides)

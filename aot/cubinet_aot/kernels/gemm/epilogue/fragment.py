@@ -1,14 +1,10 @@
-"""The accumulator values that one thread holds, and their places in global memory.
-
-Kernels name their axes P (the matrix instruction's rows) and Q (its columns). These are M and N,
-or N and M when a design swaps the operands.
-"""
+"""The accumulator values that one thread holds, and their places in global memory."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, Numeric, cute
 
 from cubinet.format.dtypes import ITEMSIZE
 from cubinet_aot.kernels.common import ptx
@@ -16,12 +12,12 @@ from cubinet_aot.kernels.common.numeric import to_floats, to_words
 
 
 class Matrix(NamedTuple):
-    """A batch of matrices in global memory. Strides are Int64, in bytes; None marks a broadcast axis."""
+    """A batch of matrices in global memory. Strides are in bytes; None marks an axis that is broadcast."""
 
     address: Int64
     batch_stride: Int64
-    p_stride: Any
-    q_stride: Any
+    p_stride: Int64
+    q_stride: Int64
 
     def at(self, batch: Int32, p: Int32 | None, q: Int32 | None = None) -> Int64:
         address = self.address + Int64(batch) * self.batch_stride
@@ -40,8 +36,17 @@ class Place(NamedTuple):
     p_end: Int32
     q_end: Int32
 
-    def moved(self, p: Any, q: Any) -> "Place":
+    def moved(self, p: Int32 | int, q: Int32 | int) -> "Place":
         return self._replace(p=self.p + p, q=self.q + q)
+
+
+class _Access(NamedTuple):
+    """One load or store of a thread's values from `first` on, at `base + offset`."""
+
+    first: int
+    base: Int64
+    offset: int
+    is_inside: Boolean
 
 
 class Fragment:
@@ -50,7 +55,9 @@ class Fragment:
     def __init__(self, place: Place, rows: int, columns: int, *, q_is_contiguous: bool) -> None:
         lane = cute.arch.lane_idx()
         self.place, self.rows, self.columns, self.q_is_contiguous = place, rows, columns, q_is_contiguous
-        self.p, self.q = place.p + (lane >> 2), place.q + (lane & 3) * 2
+        # Where its first value lies, and how far from that each of them does, in the accumulators' order.
+        self.p = place.p + (lane >> 2)
+        self.q = place.q + (lane & 3) * 2
         self.offsets = [(p, q + i) for q in range(0, columns, 8) for p in range(0, rows, 8) for i in (0, 1)]
 
     def inside(self) -> list[Boolean]:
@@ -69,10 +76,10 @@ class Fragment:
                 assign(values, self._load(matrix, dtype, 1, matrix.q_stride))
         else:
             assign(values, self._load(matrix, dtype, 1, matrix.q_stride))
-        return [values[i] for i in range(len(self.offsets))]
+        return values_of(values)
 
     @cute.jit
-    def store(self, matrix: Matrix, dtype: cutlass.Constexpr[str], values: Sequence[Any]) -> None:
+    def store(self, matrix: Matrix, dtype: cutlass.Constexpr[str], values: Sequence[Numeric]) -> None:
         """Write the values that belong to the output, straight from registers."""
         if cutlass.const_expr(self.q_is_contiguous):
             if self._takes_pairs(matrix, dtype):
@@ -83,37 +90,46 @@ class Fragment:
             self._store(matrix, dtype, values, 1, matrix.q_stride)
 
     def _takes_pairs(self, matrix: Matrix, dtype: str) -> Boolean:
+        """Whether two neighbours can move as one: they are adjacent, aligned, and never cut by the last column."""
         size, place = ITEMSIZE[dtype], self.place
         bits = matrix.address | matrix.batch_stride | matrix.p_stride
         return (matrix.q_stride == size) & (bits & (2 * size - 1) == 0) & (place.q_end - place.q >= self.columns)
 
-    def _spots(self, matrix: Matrix, width: int, stride: Any) -> list[tuple[int, Int64, int, Boolean]]:
-        """For each run of `width` values: its first, its address as a base and an offset, and whether it is inside."""
+    def _accesses(self, matrix: Matrix, width: int, stride: Int64 | int) -> list[_Access]:
+        """One for each `width` values. A constant `stride` goes into the instruction's offset."""
         rows = {p: matrix.at(self.place.batch, self.p + p) + Int64(self.q) * stride for p in range(0, self.rows, 8)}
-        spots, inside = [], self.inside()
-        for i, (p, q) in list(enumerate(self.offsets))[::width]:
+        accesses, inside = [], self.inside()
+        for i in range(0, len(self.offsets), width):
+            p, q = self.offsets[i]
             if isinstance(stride, int):
-                spots.append((i, rows[p], q * stride, self.place.p_end - self.p > p))
+                accesses.append(_Access(i, rows[p], q * stride, self.place.p_end - self.p > p))
             else:
-                spots.append((i, rows[p], 0, inside[i]))
-                rows[p] += stride * (7 if q % 2 else 1)
-        return spots
+                accesses.append(_Access(i, rows[p], 0, inside[i]))
+                rows[p] += stride * (7 if q % 2 else 1)  # on to the next block, or to the neighbour
+        return accesses
 
-    def _load(self, matrix: Matrix, dtype: str, width: int, stride: Any) -> list[Float32]:
-        loads = [
-            ptx.load(base, width * ITEMSIZE[dtype], offset, when=inside)
-            for _, base, offset, inside in self._spots(matrix, width, stride)
-        ]
-        return [
-            value for words in loads for value in [each for word in words for each in to_floats(word, dtype)][:width]
-        ]
+    def _load(self, matrix: Matrix, dtype: str, width: int, stride: Int64 | int) -> list[Float32]:
+        # All loads are issued before the first conversion waits for one.
+        size, accesses = width * ITEMSIZE[dtype], self._accesses(matrix, width, stride)
+        loads = [ptx.load(each.base, size, each.offset, when=each.is_inside) for each in accesses]
+        values = []
+        for words in loads:
+            floats = [value for word in words for value in to_floats(word, dtype)]
+            values += floats[:width]
+        return values
 
-    def _store(self, matrix: Matrix, dtype: str, values: Sequence[Any], width: int, stride: Any) -> None:
-        for i, base, offset, inside in self._spots(matrix, width, stride):
-            ptx.store(base, to_words(values[i : i + width], dtype), width * ITEMSIZE[dtype], offset, when=inside)
+    def _store(self, matrix: Matrix, dtype: str, values: Sequence[Numeric], width: int, stride: Int64 | int) -> None:
+        for each in self._accesses(matrix, width, stride):
+            words = to_words(values[each.first : each.first + width], dtype)
+            ptx.store(each.base, words, width * ITEMSIZE[dtype], each.offset, when=each.is_inside)
 
 
-def assign(registers: cute.Tensor, values: Sequence[Any]) -> None:
+def assign(registers: cute.Tensor, values: Sequence[Numeric]) -> None:
     """Carries values out of a run-time branch."""
     for i, value in enumerate(values):
         registers[i] = value
+
+
+def values_of(registers: cute.Tensor) -> list[Numeric]:
+    """The inverse of `assign`."""
+    return [registers[i] for i in range(cute.size(registers))]

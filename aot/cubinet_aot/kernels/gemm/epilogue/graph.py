@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Float32, Int32, Numeric, cute
 
 from cubinet.epilogue.operations import OPERATIONS
 from cubinet.format.schema import Graph
 from cubinet_aot.kernels.common import ptx
-from cubinet_aot.kernels.gemm.epilogue.fragment import assign
+from cubinet_aot.kernels.gemm.epilogue.fragment import assign, values_of
 
 
-def _instruction(opcode: str) -> Any:
-    return staticmethod(lambda *args: ptx.compute(opcode, Float32, *map(Float32, args)))
+def _instruction(opcode: str) -> Callable[..., Float32]:
+    def emit(*args: Float32 | float) -> Float32:
+        return ptx.compute(opcode, Float32, *map(Float32, args))
+
+    return staticmethod(emit)
 
 
 @dataclass(frozen=True)
@@ -56,17 +58,17 @@ class Evaluation:
 
     graph: Graph
     primitives: Primitives
-    known: dict[int, list[Any]]
+    known: dict[int, list[Numeric]]  # by node
     count: int
-    read: Callable[[str], list[Float32]]
-    selector: Callable[[str], Int32]
+    read: Callable[[str], list[Float32]]  # a port's values
+    selector: Callable[[str], Int32]  # which case a switch on a port takes
 
-    def __getitem__(self, index: int) -> list[Any]:
+    def __getitem__(self, index: int) -> list[Numeric]:
         if index not in self.known:
             self.known[index] = self._compute(index)
         return self.known[index]
 
-    def _compute(self, index: int) -> list[Any]:
+    def _compute(self, index: int) -> list[Numeric]:
         node = self.graph.nodes[index]
         if node.op == "literal":
             return [Float32(float(node.text))] * self.count
@@ -78,6 +80,7 @@ class Evaluation:
         return [OPERATIONS[node.op].lower(self.primitives, *args) for args in zip(*columns, strict=True)]
 
     def _switch(self, port: str, cases: tuple[int, ...]) -> list[Float32]:
+        # What every case needs is computed once, ahead of the branch.
         for shared in sorted(set.intersection(*map(self._always_needed, cases))):
             self[shared]
         result = cute.make_rmem_tensor(self.count, Float32)
@@ -88,11 +91,13 @@ class Evaluation:
             return lambda: assign(result, scope[index])
 
         branch(self.selector(port), [case(index) for index in cases])
-        return [result[i] for i in range(self.count)]
+        return values_of(result)
 
     def _always_needed(self, index: int) -> set[int]:
+        """The nodes that computing this one takes, whichever way its switches go."""
         needed: list[set[int]] = []
         for i, node in enumerate(self.graph.nodes[: index + 1]):
             combine = set.intersection if node.op == "switch" else set.union
-            needed.append({i} | (combine(*(needed[arg] for arg in node.args)) if node.args else set()))
+            by_argument = [needed[arg] for arg in node.args]
+            needed.append({i} | combine(*by_argument) if by_argument else {i})
         return needed[index]

@@ -1,98 +1,129 @@
 """The Hopper GEMM: persistent blocks in which one warp loads by TMA and the others multiply.
 
-In the cooperative schedule the consumer warpgroups share each tile. In ping-pong they take tiles in
-turn, so that one's epilogue runs under the other's main loop.
+    producer warp    for each tile, for each K tile:  wait until a stage is empty, and start TMA into it
+    consumer warps   for each tile, for each K tile:  wait until the stage is full, multiply, and release it
+                     then add up a split K, run the epilogue, and store
+
+A consumer is the warps that work on one tile. A cooperative kernel has one, of one or two warpgroups. A ping-pong
+kernel has two of one warpgroup each, which take tiles in turn, so that one's epilogue runs under the other's main loop.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
 from cubinet.format.schema import Schedule, Variant
-from cubinet_aot.families.hopper_memory import CAPACITY, SharedMemory
+from cubinet_aot.families.hopper_memory import BARRIER_BYTES, CAPACITY, SharedMemory, consumer_count
+from cubinet_aot.families.units import elements_in
 from cubinet_aot.kernels.common import ptx
-from cubinet_aot.kernels.common.numeric import TYPES
-from cubinet_aot.kernels.gemm import tma
-from cubinet_aot.kernels.gemm.epilogue.finish import Epilogue
+from cubinet_aot.kernels.common.entry import Stream
+from cubinet_aot.kernels.gemm.epilogue.finish import Emit, Epilogue
 from cubinet_aot.kernels.gemm.epilogue.fragment import Place
-from cubinet_aot.kernels.gemm.operands import Gemm, Operands
-from cubinet_aot.kernels.gemm.sm90 import pipeline
+from cubinet_aot.kernels.gemm.operands import Gemm, Operands, Sides
+from cubinet_aot.kernels.gemm.sm90 import tma
 from cubinet_aot.kernels.gemm.sm90.block_scales import BlockScales
 from cubinet_aot.kernels.gemm.sm90.fma import FmaLoop
-from cubinet_aot.kernels.gemm.sm90.pipeline import Cluster, Reader, Ring
+from cubinet_aot.kernels.gemm.sm90.pipeline import Cluster, ConsumerWarp, Pipeline, init_barrier, sync_cluster
 from cubinet_aot.kernels.gemm.sm90.prefetch import prefetch_weights
 from cubinet_aot.kernels.gemm.sm90.producer import Producer
+from cubinet_aot.kernels.gemm.sm90.scheduler import TileScheduler, Work
 from cubinet_aot.kernels.gemm.sm90.split_k import add_across_cluster
+from cubinet_aot.kernels.gemm.sm90.store import TmaStaging
 from cubinet_aot.kernels.gemm.sm90.tiles import Tile
-from cubinet_aot.kernels.gemm.sm90.wgmma import MainLoop
-from cubinet_aot.kernels.gemm.sm90.work import Dealer, Work
-from cubinet_aot.kernels.gemm.staging import Staging
+from cubinet_aot.kernels.gemm.sm90.wgmma import WgmmaLoop
 
-_KEEP, _STREAM = 0x1000000000000000, 0x12F0000000000000  # L2 policies: evict normally, evict first
-_PREFETCHED_LINES = 384, 256  # with one block on a multiprocessor, and with two; more is slower
+# Lines of B to prefetch, with one block on a multiprocessor and with two. More is slower.
+_PREFETCH_ALONE, _PREFETCH_IN_TWOS = 384, 256
 _LONG_READ = 48 * 10**6  # bytes of B
+_PINGPONG_THREADS = 256  # both consumers'
+
+
+class _Registers(NamedTuple):
+    """For each thread, once the producer's warpgroup has given up what it can."""
+
+    producer: int
+    consumer: int
 
 
 class HopperGemm(Gemm):
     def __init__(self, variant: Variant) -> None:
         super().__init__(variant)
-        design, gated = self.design, self.oriented(False, self.gated)
-        self.teams = 2 if design.schedule == "pingpong" else 1  # a team of warps works on one tile
-        self.team_warps = design.warps // self.teams
+        self.consumers = consumer_count(self.design.schedule)
+        self.consumer_warps = self.design.warps // self.consumers
         self.memory = SharedMemory(variant)
         self.shared_memory = self.memory.size
-        types = [cutlass.TFloat32 if variant.precision == "tf32" else TYPES[x.dtype] for x in (self.left, self.right)]
-        self.loaders = (
-            tma.TileLoader(types[0], self.tile_p, self.tile_k, k_major=self.left_k_major, gated=gated[0]),
-            tma.TileLoader(types[1], self.tile_q, self.tile_k, k_major=self.right_k_major, gated=gated[1]),
+
+        # Loading.
+        gated = self.oriented(False, self.gated)
+        loader = partial(tma.TileLoader, depth=self.tile_k, as_tf32=variant.precision == "tf32")
+        self.loaders = Sides(
+            loader(self.left.dtype, self.tile_p, k_major=self.k_major.left, gated=gated.left),
+            loader(self.right.dtype, self.tile_q, k_major=self.k_major.right, gated=gated.right),
         )
-        self.dealer = Dealer(self)
+        self.scheduler = TileScheduler(self)
         self.scales = BlockScales(self, self.memory.scale_bytes) if variant.block_scaled else None
-        self.producer = Producer(self, self.dealer, self.memory, self.loaders, self.scales)
-        self.main_loop: FmaLoop | MainLoop
+        self.producer = Producer(self, self.scheduler, self.memory, self.loaders, self.scales)
+
+        # Multiplying.
+        self.main_loop: FmaLoop | WgmmaLoop
         if variant.uses_tensor_cores:
-            self.main_loop = MainLoop(variant, self.loaders, self.team_warps, self.scales)
+            self.main_loop = WgmmaLoop(variant, self.loaders, self.consumer_warps, self.scales)
         else:
             self.main_loop = FmaLoop(self.loaders, self.memory)
-        self.epilogue = Epilogue(variant, self.main_loop.slabs, self.tile_q, 16 * self.team_warps)
-        self.staging = Staging(
+
+        # Storing.
+        self.epilogue = Epilogue(variant, self.main_loop.slabs, self.tile_q, slab_pitch=16 * self.consumer_warps)
+        self.staging = TmaStaging(
             self.out.dtype,
             self.epilogue.columns,
             self.memory.staging_buffers,
             variant.arch,
             transposed=not self.epilogue.q_is_contiguous,
         )
-        # Taking registers from the producer needs it to be a whole warpgroup.
-        self.reallocates = design.warps > 4 and self.main_loop.registers > 64
-        self.registers = (40, 232) if variant.grouped or variant.block_scaled else (24, 240)
-        self.threads = 32 * (design.warps + (4 if self.reallocates else 1 + variant.block_scaled))
+
+        # Two warpgroups with many accumulators need the producer's registers, and only a whole warpgroup can give any.
+        self.reallocates = self.design.warps > 4 and self.main_loop.registers > 64
+        producer_is_busy = variant.grouped or variant.block_scaled
+        self.registers = _Registers(40, 232) if producer_is_busy else _Registers(24, 240)
+        producer_warps = 4 if self.reallocates else 2 if variant.block_scaled else 1
+        self.threads = 32 * (self.design.warps + producer_warps)
 
     @cute.jit
-    def launch(self, operands: Operands, schedule: Schedule, stream: Any) -> None:
-        extents, work = operands.extents, self.dealer.deal(operands, schedule)
-        cluster, batches = work.cluster, self.oriented(extents.batches, extents.groups)
-        left = self._describe(0, operands.left, batches[0], extents.p, extents.k, cluster.q)
-        right = self._describe(1, operands.right, batches[1], extents.q, extents.k, cluster.p)
-        out = left[0]
+    def launch(self, operands: Operands, config: Schedule, stream: Stream) -> None:
+        work = self.scheduler.divide(operands, config)
+        extents, cluster = operands.extents, work.cluster
+
+        # The left tile is multicast along Q, and the right along P. Only A's rows come in groups.
+        batches = self.oriented(extents.batches, extents.b_batches)
+        grouped = self.oriented(self.variant.grouped, False)
+        left = self.loaders.left.describe(operands.left, batches.left, extents.p, extents.k, cluster.q, grouped.left)
+        right = self.loaders.right.describe(
+            operands.right, batches.right, extents.q, extents.k, cluster.p, grouped.right
+        )
+        out = left.whole  # fills the parameter where nothing is stored by TMA
         if cutlass.const_expr(self.design.store == "tma"):
             out = self.staging.describe(operands.out, extents.batches, extents.out_p, extents.out_q)
-        policies = self.oriented(Int64(_KEEP), _KEEP + Int64(schedule.stream_b) * (_STREAM - _KEEP))
-        blocks = cluster.sharers * cluster.k
-        self.kernel(*left[:2], *right[:2], out, (left[2], right[2]), policies, work).launch(
-            grid=[blocks * work.clusters, 1, 1],
+
+        # Weights that are read only once should not push other data out of L2.
+        b_policy = tma.EVICT_NORMAL + Int64(config.stream_b) * (tma.EVICT_FIRST - tma.EVICT_NORMAL)
+        policies = self.oriented(Int64(tma.EVICT_NORMAL), b_policy)
+
+        edge_heights = Sides(left.edge_height, right.edge_height)
+        cluster_blocks = cluster.multicast_blocks * cluster.k
+        self.kernel(left.whole, left.edge, right.whole, right.edge, out, edge_heights, policies, work).launch(
+            grid=[cluster_blocks * work.clusters, 1, 1],
             block=[self.threads, 1, 1],
-            cluster=[blocks, 1, 1],
-            smem=self._reserved_memory(work, schedule),
+            cluster=[cluster_blocks, 1, 1],
+            smem=self._reserved_memory(work, config),
             min_blocks_per_mp=1,
             use_pdl=True,
             stream=stream,
         )
 
-    def _reserved_memory(self, work: Work, schedule: Schedule) -> Int32 | int:
+    def _reserved_memory(self, work: Work, config: Schedule) -> Int32 | int:
         """On the host. Enough to keep a long launch at one block on each multiprocessor, if it has no more blocks.
 
         Behind a kernel that leaves no room, blocks would crowd in twos onto the multiprocessors that free up first.
@@ -100,31 +131,10 @@ class HopperGemm(Gemm):
         if not self.memory.fits_twice:
             return self.shared_memory
         extents = work.operands.extents
-        weights = Int64(extents.groups) * Int64(self.oriented(extents.p, extents.q)[1]) * Int64(extents.k)
-        spreads = (weights >= _LONG_READ // self.loaders[0].size) & (work.clusters <= schedule.clusters)
+        weights = Int64(extents.b_batches) * Int64(self.of_b(extents.p, extents.q)) * Int64(extents.k)
+        is_long = weights >= elements_in(self.variant.operands["b"].dtype, _LONG_READ)
+        spreads = is_long & (work.clusters <= config.clusters)
         return cutlass.max(Int32(self.shared_memory), Int32(spreads) * (CAPACITY // 2))
-
-    @cute.jit
-    def _describe(
-        self, side: cutlass.Constexpr[int], matrix: Any, batches: Int32, rows: Int32, depth: Int32, sharers: Int32
-    ) -> Any:
-        """An operand's map for whole tiles, its map for the last, and that one's height."""
-        height = self.loaders[side].height // sharers
-        whole = self.loaders[side].describe(matrix, batches, rows, depth, height)
-        edge, edge_height = whole.value, self._edge_height(side, rows, sharers)
-        if edge_height != height:
-            edge = self.loaders[side].describe(matrix, batches, rows, depth, edge_height).value
-        return whole, replace(whole, value=edge), edge_height
-
-    def _edge_height(self, side: int, rows: Int32, sharers: Int32) -> Int32:
-        loader = self.loaders[side]
-        if not loader.k_major:
-            return loader.height // sharers
-        # Groups end anywhere, so their short tiles get half a box.
-        is_grouped = self.variant.grouped and side == self.design.swap
-        return loader.edge_height(
-            cutlass.min(rows, loader.rows // 2) if is_grouped else (rows - 1) % loader.rows + 1, sharers
-        )
 
     @cute.kernel
     def kernel(
@@ -138,106 +148,139 @@ class HopperGemm(Gemm):
         policies: tuple[Int64, Int64],
         work: Work,
     ) -> None:
-        work = work._replace(cluster=self.dealer.cluster(work.cluster))
+        """Everything up to the tile scheduler's first tile overlaps the kernel before, so it reads no operand."""
+        work = work._replace(cluster=self.scheduler.with_constants(work.cluster))
         warp, lane = cute.arch.make_warp_uniform(cute.arch.warp_idx()), cute.arch.lane_idx()
         # Adds zero. If the assembler knew that, it would reread the address from a slow register in every step.
-        base = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()) + (warp >> 8)
-        base = cute.arch.make_warp_uniform(base)
-        ring = Ring(base + self.memory.ring_barriers, self.design.stages)
-        handles = [tma.handle(each) for each in (left, left_edge, right, right_edge, out)]
-        maps = tuple([tma.Maps(handles[2 * side], handles[2 * side + 1], edge_heights[side]) for side in range(2)])
+        smem = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()) + (warp >> 8)
+        smem = cute.arch.make_warp_uniform(smem)
+        pipeline = Pipeline(smem + self.memory.pipeline_barriers, self.design.stages)
+        left_height, right_height = edge_heights
+        maps = Sides(
+            tma.Maps(tma.handle(left), tma.handle(left_edge), left_height),
+            tma.Maps(tma.handle(right), tma.handle(right_edge), right_height),
+        )
+        out_map = tma.handle(out)
 
+        # One warp sets up the barriers, a lane for each, while another fetches the tensor maps.
         if warp == 0:
             if lane < self.design.stages:
-                writers = 1 + 32 * self.variant.block_scaled  # each lane that loads scales arrives itself
-                ring.init(lane, writers, self.team_warps * self.main_loop.releases(work.cluster))
+                # A stage is full once TMA's lane has arrived, and each lane that loads scales.
+                full_arrivals = 1 + 32 * self.variant.block_scaled
+                pipeline.init(lane, full_arrivals, self.consumer_warps * self.main_loop.releases(work.cluster))
             if lane < self.design.warps:
-                pipeline.init_barrier(base + self.memory.inbox_barriers + lane * 8, 1)
-            cute.arch.mbarrier_init_fence()
+                init_barrier(smem + self.memory.inbox_barriers + lane * BARRIER_BYTES, 1)
+            cute.arch.mbarrier_init_fence()  # publishes them to the cluster, which its relaxed barrier would not
         elif warp == 1:
-            ptx.asm(" ".join([f"prefetch.tensormap [${i}];" for i in range(5)]), *handles)
+            tma.prefetch_maps([maps.left.whole, maps.left.edge, maps.right.whole, maps.right.edge, out_map])
+        # No thread may use a barrier before it is set up: neither this block's, nor another's in the cluster.
         cute.arch.sync_threads()
-        if work.cluster.sharers * work.cluster.k > 1:
-            pipeline.sync_cluster()
+        if work.cluster.multicast_blocks * work.cluster.k > 1:
+            sync_cluster()
 
+        # The roles part here for good. The assembler honours a change of registers only in one such if/else.
         if warp >= self.design.warps:
             if cutlass.const_expr(self.reallocates):
-                cute.arch.setmaxregister_decrease(self.registers[0])
+                cute.arch.setmaxregister_decrease(self.registers.producer)
             if warp == self.design.warps:
-                self.producer.load_tiles(maps, policies, base, ring, work)
+                self.producer.load_tiles(maps, Sides(*policies), smem, pipeline, work)
             if cutlass.const_expr(self.variant.block_scaled):
                 if warp == self.design.warps + 1:
-                    self.producer.load_scales(base, ring, work)
+                    self.producer.load_scales(smem, pipeline, work)
         else:
             if cutlass.const_expr(self.reallocates):
-                cute.arch.setmaxregister_increase(self.registers[1])
-            self.consume(warp, handles[4], base, ring, work)
+                cute.arch.setmaxregister_increase(self.registers.consumer)
+            self.consume(warp, out_map, smem, pipeline, work)
 
     @cute.jit
-    def consume(self, warp: Int32, target: Int64, base: Int32, ring: Ring, work: Work) -> None:
-        team, member, lane = warp // self.team_warps, warp % self.team_warps, cute.arch.lane_idx()
-        sharers = work.cluster.sharers
-        peer = (cute.arch.block_idx_in_cluster() & -sharers) + (lane & (sharers - 1))
-        reader = Reader(base, member, ring, peer, lane < sharers)
-        emit = self._emitter(base + self.memory.staging + warp * self.staging.bytes_per_warp, target, work.operands)
-        index, position = (cute.arch.cluster_idx()[0] + team * work.clusters, ring.skip(Int32(0), team * work.k_tiles))
-        cursor, tile = self.dealer.first(index, work, partial(self._prefetch, team, work))
+    def consume(self, warp: Int32, out_map: Int64, smem: Int32, pipeline: Pipeline, work: Work) -> None:
+        consumer, number = warp // self.consumer_warps, warp % self.consumer_warps
+        lane, operands = cute.arch.lane_idx(), work.operands
+
+        # The blocks that multicast to one another have neighbouring ranks. Lane i releases stages to the i-th.
+        blocks = work.cluster.multicast_blocks
+        first_peer = cute.arch.block_idx_in_cluster() & -blocks
+        this_warp = ConsumerWarp(smem, number, pipeline, first_peer + (lane & (blocks - 1)), tells_peer=lane < blocks)
+        emit = self._emitter(smem + self.memory.staging + warp * self.staging.bytes_per_warp, out_map, operands)
+
+        # A second consumer starts on the cluster's second tile, and so behind the stages of the first.
+        index = cute.arch.cluster_idx()[0] + consumer * work.clusters
+        state = pipeline.skip(Int32(0), consumer * work.k_tiles)
+        cursor, tile = self.scheduler.first(index, work, meanwhile=partial(self._prefetch, consumer, work))
         while tile.exists:
-            place = self.epilogue.place(tile.batch, tile.p + member * 16, tile.q, tile.p_end, tile.q_end)
-            preloaded = self.epilogue.preload(place, work.operands.epilogue)
-            _, k_tiles = self.dealer.k_range(tile, work)
-            self._take_turn(team, index >= work.clusters)
-            pass_turn = partial(self._pass_turn, team, work.order.count - index > work.clusters)
-            accumulators = self.main_loop.run(reader, position, k_tiles, pass_turn)
-            finish = partial(self.epilogue.finish, accumulators, place, work.operands.epilogue, preloaded, emit)
-            self._gather(accumulators, place, warp, base, work.cluster, finish)
-            position, index = ring.skip(position, self.teams * k_tiles), index + self.teams * work.clusters
-            cursor, tile = self.dealer.find(cursor, index, work)
+            # Ask for the epilogue's operands now, so that they arrive under the main loop.
+            place = self.epilogue.place(tile.batch, tile.p + number * 16, tile.q, tile.p_end, tile.q_end)
+            preloaded = self.epilogue.preload(place, operands.epilogue)
+
+            # Multiply. In ping-pong the turn passes as soon as the last instruction is issued.
+            k_tiles = self.scheduler.k_range(tile, work).length
+            self._take_turn(consumer, follows_a_tile=index >= work.clusters)
+            pass_turn = partial(self._pass_turn, consumer, precedes_a_tile=work.raster.count - index > work.clusters)
+            accumulators = self.main_loop.run(this_warp, state, k_tiles, pass_turn)
+
+            # Finish and store. The producer is already filling the stages for the next tile.
+            finish = partial(self.epilogue.finish, accumulators, place, operands.epilogue, preloaded, emit)
+            self._add_split(accumulators, place, warp, smem, work.cluster, finish)
+
+            # Step over the other consumer's tile too, and its stages.
+            state = pipeline.skip(state, self.consumers * k_tiles)
+            index += self.consumers * work.clusters
+            cursor, tile = self.scheduler.find(cursor, index, work)
         if cutlass.const_expr(self.design.store == "tma"):
-            cute.arch.cp_async_bulk_wait_group(0, read=True)
+            self.staging.wait_until_read()
 
-    def _prefetch(self, team: Int32, work: Work, tile: Tile) -> None:
-        first, count = self.dealer.k_range(tile, work)
-        k, lines = first * self.tile_k, _PREFETCHED_LINES[self.memory.fits_twice]
-        depth = cutlass.min(count * self.tile_k, work.operands.extents.k - k)
-        prefetch_weights(
-            self, lines, 32 * self.team_warps, work.operands, tile._replace(exists=tile.exists & (team == 0)), k, depth
-        )
+    def _prefetch(self, consumer: Int32, work: Work, tile: Tile) -> None:
+        """By the first consumer, whose tile is loaded first."""
+        k_range = self.scheduler.k_range(tile, work)
+        k = k_range.first * self.tile_k
+        depth = cutlass.min(k_range.length * self.tile_k, work.operands.extents.k - k)
+        lines = _PREFETCH_IN_TWOS if self.memory.fits_twice else _PREFETCH_ALONE
+        tile = tile._replace(exists=tile.exists & (consumer == 0))
+        prefetch_weights(self, lines, 32 * self.consumer_warps, work.operands, tile, k, depth)
 
-    def _take_turn(self, team: Int32, follows_a_tile: Boolean) -> None:
-        if self.teams == 2:
-            ptx.asm("@$1 bar.sync $0, 256;", 1 + team, follows_a_tile)
+    def _take_turn(self, consumer: Int32, *, follows_a_tile: Boolean) -> None:
+        """Consumer c waits on named barrier 1 + c until the other has issued the tile before.
 
-    def _pass_turn(self, team: Int32, precedes_a_tile: Boolean) -> None:
-        if self.teams == 2:
-            ptx.asm("@$1 bar.arrive $0, 256;", 2 - team, precedes_a_tile)
+        That keeps one main loop on the tensor cores, and keeps this one from waiting on a stage a whole lap early.
+        """
+        if self.consumers == 2:
+            ptx.asm(f"@$1 bar.sync $0, {_PINGPONG_THREADS};", 1 + consumer, follows_a_tile)
+
+    def _pass_turn(self, consumer: Int32, *, precedes_a_tile: Boolean) -> None:
+        """Arrive on the other consumer's barrier, unless it has no tile left to wait for."""
+        if self.consumers == 2:
+            ptx.asm(f"@$1 bar.arrive $0, {_PINGPONG_THREADS};", 2 - consumer, precedes_a_tile)
 
     @cute.jit
-    def _gather(
+    def _add_split(
         self,
         accumulators: cute.Tensor,
         place: Place,
         warp: Int32,
-        base: Int32,
+        smem: Int32,
         cluster: Cluster,
         finish: cutlass.Constexpr[Callable[[], None]],
     ) -> None:
-        """Add up the parts of a split K, and `finish` in the warp that has the sums."""
-        is_owner = Boolean(True)
-        if cutlass.const_expr(self.dealer.max_cluster[2] > 1):
+        """Add up the parts of a split K, and `finish` in the warp that has the sums, if they lie inside `out`."""
+        has_sums = Boolean(True)
+        if cutlass.const_expr(self.scheduler.max_cluster.k > 1):
             if cluster.k > 1:
                 if cutlass.const_expr(self.memory.inbox_reuses_stages):
-                    pipeline.sync_cluster()
-                inbox, barrier = base + self.memory.inbox, base + self.memory.inbox_barriers + warp * 8
-                is_owner = add_across_cluster(accumulators, cluster, warp, inbox, barrier)
-        if is_owner & (place.p < place.p_end) & (place.q < place.q_end):
+                    # Sums will overwrite other blocks' stages, so every main loop must have ended. Each has waited for
+                    # or fenced its last reads, and with one tile for the cluster TMA never writes there again.
+                    sync_cluster()
+                inbox = smem + self.memory.inbox
+                barrier = smem + self.memory.inbox_barriers + warp * BARRIER_BYTES
+                has_sums = add_across_cluster(accumulators, cluster, warp, inbox, barrier)
+        if has_sums & (place.p < place.p_end) & (place.q < place.q_end):
             finish()
 
-    def _emitter(self, buffers: Int32, target: Int64, operands: Operands) -> Any:
+    def _emitter(self, buffers: Int32, out_map: Int64, operands: Operands) -> Emit:
+        """The way that this design's fragments leave."""
         if self.design.store == "direct":
-            return lambda fragment, values, _: fragment.store(operands.out, self.out.dtype, values)
+            return lambda fragment, values, _step: fragment.store(operands.out, self.out.dtype, values)
         if self.design.store == "staged":
             return partial(self.staging.store_by_lanes, buffers, operands.out)
         if self.variant.grouped:
-            return partial(self.staging.store_in_group, buffers, target, operands.out)
-        return partial(self.staging.store_by_tma, buffers, target)
+            return partial(self.staging.store_in_group, buffers, out_map, operands.out)
+        return partial(self.staging.store_by_tma, buffers, out_map)

@@ -2,94 +2,97 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
 from cubinet_aot.families.hopper_memory import SharedMemory
-from cubinet_aot.kernels.gemm import tma
-from cubinet_aot.kernels.gemm.operands import Gemm
-from cubinet_aot.kernels.gemm.sm90 import pipeline
+from cubinet_aot.kernels.gemm.operands import Gemm, Sides
 from cubinet_aot.kernels.gemm.sm90.block_scales import BlockScales
-from cubinet_aot.kernels.gemm.sm90.pipeline import Ring
+from cubinet_aot.kernels.gemm.sm90.pipeline import Fill, Pipeline, arrive_and_expect
+from cubinet_aot.kernels.gemm.sm90.scheduler import KRange, TileScheduler, Work
 from cubinet_aot.kernels.gemm.sm90.tiles import Tile
-from cubinet_aot.kernels.gemm.sm90.work import Dealer, Work
-
-Fill = Callable[[Int32, Int32, Int32], None]  # takes K, the stage and its barrier
+from cubinet_aot.kernels.gemm.sm90.tma import Maps, TileLoader
 
 
 class Producer:
     def __init__(
         self,
         gemm: Gemm,
-        dealer: Dealer,
+        scheduler: TileScheduler,
         memory: SharedMemory,
-        loaders: tuple[tma.TileLoader, tma.TileLoader],
+        loaders: Sides[TileLoader],
         scales: BlockScales | None,
     ) -> None:
-        self.oriented, self.tile_k, self.dealer, self.memory = gemm.oriented, gemm.tile_k, dealer, memory
-        self.loaders, self.scales = loaders, scales
+        self.oriented, self.tile_k = gemm.oriented, gemm.tile_k
+        self.scheduler, self.memory, self.loaders, self.scales = scheduler, memory, loaders, scales
 
-    def load_tiles(self, maps: Any, policies: tuple[Int64, Int64], base: Int32, ring: Ring, work: Work) -> None:
-        # Other blocks release stages here, so this one must outlive their last release.
-        self._run(partial(self._tile_filler, maps, policies, base, work), ring, work, work.cluster.sharers > 1)
+    def load_tiles(
+        self, maps: Sides[Maps], policies: Sides[Int64], smem: Int32, pipeline: Pipeline, work: Work
+    ) -> None:
+        filler = partial(self._tile_filler, maps, policies, smem, work)
+        # Other blocks arrive on this one's empty barriers, so it must outlive their last release.
+        self._run(filler, pipeline, work, drains=work.cluster.multicast_blocks > 1)
 
-    def load_scales(self, base: Int32, ring: Ring, work: Work) -> None:
-        assert self.scales
-        filler = partial(self.scales.filler, work.operands.scales, work.operands.extents.k, base + self.memory.scales)
-        self._run(filler, ring, work, Boolean(True))
+    def load_scales(self, smem: Int32, pipeline: Pipeline, work: Work) -> None:
+        operands = work.operands
+        assert self.scales and operands.scales
+        filler = partial(self.scales.filler, operands.scales, operands.extents.k, smem + self.memory.scales)
+        # A thread must outlive its own `cp.async` copies.
+        self._run(filler, pipeline, work, drains=Boolean(True))
 
     @cute.jit
-    def _run(self, filler: cutlass.Constexpr[Callable[[Tile], Fill]], ring: Ring, work: Work, stays: Boolean) -> None:
-        index, position = cute.arch.cluster_idx()[0], Int32(0)
-        cursor, tile = self.dealer.first(index, work)
+    def _run(
+        self, filler: cutlass.Constexpr[Callable[[Tile], Fill]], pipeline: Pipeline, work: Work, drains: Boolean
+    ) -> None:
+        """Fill the stages for each of the block's tiles. With `drains`, stay until the consumers have read them all."""
+        index, state = cute.arch.cluster_idx()[0], Int32(0)
+        cursor, tile = self.scheduler.first(index, work)
         while tile.exists:
-            position = self._fill_tile(filler(tile), *self.dealer.k_range(tile, work), ring, position)
+            state = self._fill_tile(filler(tile), self.scheduler.k_range(tile, work), pipeline, state)
             index += work.clusters
-            cursor, tile = self.dealer.find(cursor, index, work)
-        if stays:
-            for _ in cutlass.range(ring.stages, unroll=1):
-                ring.wait_until_free(position)
-                position = ring.next(position)
+            cursor, tile = self.scheduler.find(cursor, index, work)
+        if drains:
+            for _ in cutlass.range(pipeline.stages, unroll=1):
+                pipeline.producer_acquire(state)
+                state = pipeline.next(state)
 
     @cute.jit
-    def _fill_tile(
-        self, fill: cutlass.Constexpr[Fill], first: Int32, count: Int32, ring: Ring, position: Int32
-    ) -> Int32:
-        for k_tile in cutlass.range(first, first + count, unroll=1):
-            ring.wait_until_free(position)
-            fill(k_tile * self.tile_k, ring.stage(position), ring.filled(position))
-            position = ring.next(position)
-        return position
+    def _fill_tile(self, fill: cutlass.Constexpr[Fill], k_range: KRange, pipeline: Pipeline, state: Int32) -> Int32:
+        for k_tile in cutlass.range(k_range.first, k_range.first + k_range.length, unroll=1):
+            # A multicast also overwrites the other block's stage, so the empty barrier counts its consumers too.
+            pipeline.producer_acquire(state)
+            fill(k_tile * self.tile_k, pipeline.stage(state), pipeline.full_barrier(state))
+            state = pipeline.next(state)
+        return state
 
-    def _tile_filler(self, maps: Any, policies: tuple[Int64, Int64], base: Int32, work: Work, tile: Tile) -> Fill:
-        cluster, extents, rank = work.cluster, work.operands.extents, cute.arch.block_idx_in_cluster()
-        own, batches = cluster.position(), self.oriented(tile.batch, tile.group)
+    def _tile_filler(self, maps: Sides[Maps], policies: Sides[Int64], smem: Int32, work: Work, tile: Tile) -> Fill:
+        """Works out once for a tile all that its stages have in common."""
+        cluster, extents, (left, right) = work.cluster, work.operands.extents, self.loaders
+        rank, own = cute.arch.block_idx_in_cluster(), cluster.position()
+
         # Blocks that differ only along Q share the left tile, and those that differ only along P the right.
-        masks = (
-            ((cluster.q - 1) * (1 + (1 << cluster.p))) << (rank - own.q * cluster.p),
-            ((cluster.p - 1) * 3) << (rank - own.p),
-        )
-        starts, ends = (tile.p, tile.q), (tile.p_end, tile.q_end)
-        parts = [
-            loader.part(
-                maps[side],
-                batches[side],
-                starts[side],
-                (extents.p, extents.q)[side] if loader.gated else ends[side],
-                cluster[1 - side],
-                own[1 - side],
-            )
-            for side, loader in enumerate(self.loaders)
-        ]
+        # A mask is the pair's two bits, moved up to the first one's rank; or 0, if there is no pair.
+        left_mask = ((cluster.q - 1) * (1 + (1 << cluster.p))) << (rank - own.q * cluster.p)
+        right_mask = ((cluster.p - 1) * 0b11) << (rank - own.p)
+        most = self.scheduler.max_cluster
+        masks = Sides(left_mask if most.q > 1 else None, right_mask if most.p > 1 else None)
 
-        def fill(k: Int32, stage: Int32, barrier: Int32) -> None:
+        # A gated B has twice the rows that `out` has columns.
+        p_end = extents.p if left.gated else tile.p_end
+        q_end = extents.q if right.gated else tile.q_end
+        batches = self.oriented(tile.batch, tile.b_batch)
+        parts = Sides(
+            left.part(maps.left, batches.left, tile.p, p_end, cluster.q, own.q),
+            right.part(maps.right, batches.right, tile.q, q_end, cluster.p, own.p),
+        )
+        sides = [*zip(self.loaders, self.memory.tiles, parts, masks, policies, strict=True)]
+
+        def fill(k: Int32, stage: Int32, full_barrier: Int32) -> None:
             with cute.arch.elect_one():
-                pipeline.expect_bytes(barrier, parts[0].bytes + parts[1].bytes)
-                for side, loader in enumerate(self.loaders):
-                    mask = masks[side] if self.dealer.max_cluster[1 - side] > 1 else None
-                    address = base + self.memory.tiles[side] + stage * loader.bytes
-                    loader.load(parts[side], k, address, barrier, mask, policies[side])
+                arrive_and_expect(full_barrier, parts.left.expected_bytes + parts.right.expected_bytes)
+                for loader, offset, part, mask, policy in sides:
+                    address = smem + offset + stage * loader.stage_bytes
+                    loader.load(part, k, address, full_barrier, mask, policy)
 
         return fill

@@ -2,10 +2,9 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
 
@@ -13,11 +12,13 @@ from cubinet.format.schema import SCALE_BLOCK, Variant
 from cubinet_aot.families.hopper_memory import SharedMemory, promotes
 from cubinet_aot.kernels.common import ptx
 from cubinet_aot.kernels.common.numeric import TYPES
+from cubinet_aot.kernels.gemm.operands import Sides
 from cubinet_aot.kernels.gemm.sm90.block_scales import BlockScales
-from cubinet_aot.kernels.gemm.sm90.pipeline import Cluster, Reader
-from cubinet_aot.kernels.gemm.tma import TileLoader
+from cubinet_aot.kernels.gemm.sm90.pipeline import Cluster, ConsumerWarp
+from cubinet_aot.kernels.gemm.sm90.tma import TileLoader
 
-_INSTRUCTIONS_PER_BLOCK = SCALE_BLOCK // 32
+_INSTRUCTION_ROWS = 64  # 16 for each warp of a warpgroup
+_FP8_STEPS_PER_BLOCK = SCALE_BLOCK // 32  # an FP8 instruction takes 32 of K
 
 
 class _TF32(warpgroup.MmaF16BF16Op):
@@ -27,92 +28,65 @@ class _TF32(warpgroup.MmaF16BF16Op):
         """The base class would insist on 16-bit types."""
 
 
-class MainLoop:
-    def __init__(
-        self, variant: Variant, loaders: tuple[TileLoader, TileLoader], warps: int, scales: BlockScales | None
-    ) -> None:
-        self.loaders, self.warps, self.scales, self.memory = loaders, warps, scales, SharedMemory(variant)
-        self.accumulator, self.promotes = TYPES[str(variant.accumulator)], promotes(variant)
-        self.slabs = loaders[0].rows // (16 * warps)
-        self.registers = (self.slabs + self.promotes) * loaders[1].rows // 2
+class WgmmaLoop:
+    """The `warps` of a consumer take 16 rows each, of each of the tile's `slabs`, and all of its columns."""
+
+    def __init__(self, variant: Variant, loaders: Sides[TileLoader], warps: int, scales: BlockScales | None) -> None:
+        self.loaders, self.warps, self.scales = loaders, warps, scales
+        self.memory = SharedMemory(variant)
+        self.accumulator = TYPES[str(variant.accumulator)]
+        self.promotes = promotes(variant)
+        self.slabs = loaders.left.rows // (16 * warps)
+        # Promotion needs one more slab of accumulators.
+        self.registers = (self.slabs + self.promotes) * loaders.right.rows // 2
 
     def releases(self, cluster: Cluster) -> Int32:
-        """How often a warp releases a stage: once for each sharer, and once for each lane that reads scales."""
-        return cluster.sharers + 32 * bool(self.scales)
+        """A warp's share of an empty barrier's arrivals: that warp of each multicasting block, and its own lanes."""
+        return cluster.multicast_blocks + (32 if self.scales else 0)
 
-    def _mma(self) -> cute.TiledMma:
-        left, right = self.loaders
-        types, modes = (left.element, right.element), (left.major_mode, right.major_mode)
-        groups = self.warps // 4, 1, 1
-        if left.element is cutlass.TFloat32:
-            operation = _TF32(left.element, Float32, (64, right.rows, 8), warpgroup.OperandSource.SMEM, *modes)
-            return cute.make_tiled_mma(cute.make_mma_atom(operation), groups)
-        return make_trivial_tiled_mma(*types, *modes, self.accumulator, groups, (64, right.rows))
-
-    def _registers(self, slabs: int) -> cute.Tensor:
-        shape = self._mma().partition_shape_C((slabs * 16 * self.warps, self.loaders[1].rows))
-        return cute.make_rmem_tensor(shape, self.accumulator)
-
-    def _descriptors(self, reader: Reader) -> tuple[cute.Tensor, cute.Tensor]:
-        """Both operands' stages, each as (instruction, slab, K step, stage)."""
-        mma, stages = self._mma(), reader.ring.stages
-        mine = mma.get_slice((reader.member >> 2) * 128)
-        left, right = (
-            loader.tiles(reader.base + at, stages) for loader, at in zip(self.loaders, self.memory.tiles, strict=True)
-        )
-        return mma.make_fragment_A(mine.partition_A(left)), mma.make_fragment_B(mine.partition_B(right))
-
-    def _issue(self, sums: cute.Tensor, left: cute.Tensor, right: cute.Tensor, steps: range, add: Any) -> None:
-        """Start these K steps. Unless `add`, the first overwrites the sums."""
-        mma = self._mma()
-        warpgroup.fence()
-        for k in steps:
-            mma.set(warpgroup.Field.ACCUMULATE, add if k == steps[0] else True)
-            cute.gemm(mma, sums, left[None, None, k], right[None, None, k], sums)
-        warpgroup.commit_group()
-
-    def run(self, reader: Reader, position: Int32, k_tiles: Int32, when_issued: Callable[[], None]) -> cute.Tensor:
+    def run(self, warp: ConsumerWarp, state: Int32, k_tiles: Int32, when_issued: Callable[[], None]) -> cute.Tensor:
         """Returns the accumulators. `when_issued` is called once the tensor cores have all of the tile's work."""
-        return (self._run_promoting if self.promotes else self._run_plain)(reader, position, k_tiles, when_issued)
+        loop = self._run_promoting if self.promotes else self._run_plain
+        return loop(warp, state, k_tiles, when_issued)
 
     @cute.jit
     def _run_plain(
-        self, reader: Reader, position: Int32, k_tiles: Int32, when_issued: cutlass.Constexpr[Any]
+        self, warp: ConsumerWarp, state: Int32, k_tiles: Int32, when_issued: cutlass.Constexpr[Callable[[], None]]
     ) -> cute.Tensor:
         """One stage's instructions are always in flight, so a stage is released one step late."""
-        (left, right), ring, sums = self._descriptors(reader), reader.ring, self._registers(self.slabs)
-        steps, previous = range(cute.size(left, mode=[2])), position
-        for step in cutlass.range(k_tiles, unroll=1):
-            ring.wait_until_filled(position)
-            stage = (None, None, None, ring.stage(position))
-            self._issue(sums, left[stage], right[stage], steps, step > 0)
+        left, right = self._descriptors(warp)
+        pipeline, sums = warp.pipeline, self._accumulators(self.slabs)
+        steps, previous = range(cute.size(left, mode=[2])), state
+        for k_tile in cutlass.range(k_tiles, unroll=1):
+            pipeline.consumer_wait(state)
+            stage = (None, None, None, pipeline.stage(state))
+            # The first instruction overwrites the sums, which saves clearing them.
+            self._issue(sums, left[stage], right[stage], steps, accumulates=k_tile > 0)
+            # Only what was just issued may still run, so the stage before has been read. WGMMA and TMA both go
+            # through the async proxy, so no fence is needed between them.
             warpgroup.wait_group(1)
-            ring.release(previous, reader.peer, reader.releases & (step > 0))
-            previous, position = position, ring.next(position)
+            pipeline.consumer_release(previous, warp.peer, warp.tells_peer & (k_tile > 0))
+            previous, state = state, pipeline.next(state)
         when_issued()
+        # The sums are complete, and the last stage has been read.
         warpgroup.wait_group(0)
-        ring.release(previous, reader.peer, reader.releases)
+        pipeline.consumer_release(previous, warp.peer, warp.tells_peer)
         return self._widened(sums)
-
-    def _widened(self, sums: cute.Tensor) -> cute.Tensor:
-        if self.accumulator.width == 32:
-            return sums
-        wide = cute.make_rmem_tensor(sums.shape, Float32)
-        wide.store(sums.load().to(Float32))
-        return wide
 
     @cute.jit
     def _run_promoting(
-        self, reader: Reader, position: Int32, k_tiles: Int32, when_issued: cutlass.Constexpr[Any]
+        self, warp: ConsumerWarp, state: Int32, k_tiles: Int32, when_issued: cutlass.Constexpr[Callable[[], None]]
     ) -> cute.Tensor:
         """The FP8 accumulator drops low bits, so every 128 of K it is added to one in float32."""
-        descriptors, ring, totals = self._descriptors(reader), reader.ring, self._registers(self.slabs)
+        left, right = self._descriptors(warp)
+        pipeline, totals = warp.pipeline, self._accumulators(self.slabs)
         totals.fill(0)
-        ring.wait_until_filled(position)
-        for step in cutlass.range(k_tiles, unroll=1):
-            following = ptx.select(step + 1 < k_tiles, ring.next(position), position)
-            self._promote_stage(totals, *descriptors, reader, position, following)
-            position = following
+        pipeline.consumer_wait(state)
+        for k_tile in cutlass.range(k_tiles, unroll=1):
+            # Each stage waits for the following one. The last waits for itself again, which passes at once.
+            following = ptx.select(k_tile + 1 < k_tiles, pipeline.next(state), state)
+            self._promote_stage(totals, left, right, warp, state, following)
+            state = following
         when_issued()
         return totals
 
@@ -121,32 +95,82 @@ class MainLoop:
         totals: cute.Tensor,
         left: cute.Tensor,
         right: cute.Tensor,
-        reader: Reader,
-        position: Int32,
+        warp: ConsumerWarp,
+        state: Int32,
         following: Int32,
     ) -> None:
-        """Reads scales and waits for the following stage under the instructions, so only the sums come between two."""
-        ring, stage, sums = reader.ring, reader.ring.stage(position), self._registers(1)
-        blocks, count = cute.size(left, mode=[2]) // _INSTRUCTIONS_PER_BLOCK, cute.size(sums)
+        """Takes one slab and 128 of K at a time, because there are registers for only one more slab."""
+        pipeline = warp.pipeline
+        stage, sums = pipeline.stage(state), self._accumulators(1)
+        blocks, count = cute.size(left, mode=[2]) // _FP8_STEPS_PER_BLOCK, cute.size(sums)
         for block, slab in itertools.product(range(blocks), range(self.slabs)):
-            one_slab = left[None, slab, None, stage]
-            one_slab = cute.make_tensor(
-                one_slab.iterator, cute.select(cute.append(one_slab.layout, cute.make_layout(1)), [0, 2, 1])
-            )
-            steps = range(block * _INSTRUCTIONS_PER_BLOCK, (block + 1) * _INSTRUCTIONS_PER_BLOCK)
-            self._issue(sums, one_slab, right[None, None, None, stage], steps, False)
-            factors, is_last = None, (block, slab) == (blocks - 1, self.slabs - 1)
+            is_last = (block, slab) == (blocks - 1, self.slabs - 1)
+            steps = range(block * _FP8_STEPS_PER_BLOCK, (block + 1) * _FP8_STEPS_PER_BLOCK)
+            self._issue(sums, _one_slab(left, slab, stage), right[None, None, None, stage], steps, accumulates=False)
+
+            # While the instructions run, do all that does not need their sums.
+            factors = None
             if self.scales:
-                scales = reader.base + self.memory.scales + stage * self.scales.stage_bytes
-                factors = self.scales.factors(scales, block, (slab * self.warps + reader.member) * 16, count)
+                scales = warp.smem + self.memory.scales + stage * self.scales.stage_bytes
+                factors = self.scales.factors(scales, block, (slab * self.warps + warp.number) * 16, count)
             if is_last:
-                ring.wait_until_filled(following)
+                pipeline.consumer_wait(following)
             warpgroup.wait_group(0)
+
+            # Release before adding, so that the producer can refill meanwhile.
             if is_last:
-                ring.release(position, reader.peer, reader.releases)
+                pipeline.consumer_release(state, warp.peer, warp.tells_peer)
                 if self.scales:
-                    ring.release_own(position)  # each lane has read scales
+                    pipeline.lane_release(state)  # each lane has read scales
             for i in range(count):
                 total = totals[slab * count + i]
-                total = ptx.compute("fma.rn.f32", Float32, sums[i], factors[i], total) if factors else total + sums[i]
-                totals[slab * count + i] = total
+                totals[slab * count + i] = ptx.fma(sums[i], factors[i], total) if factors else total + sums[i]
+
+    def _issue(
+        self, sums: cute.Tensor, left: cute.Tensor, right: cute.Tensor, steps: range, *, accumulates: Boolean | bool
+    ) -> None:
+        """Start these K steps, as one group to wait for. Unless it `accumulates`, the first overwrites the sums."""
+        mma = self._mma()
+        warpgroup.fence()  # WGMMA is asynchronous, and must not overtake ordinary accesses to the sums' registers
+        for k in steps:
+            mma.set(warpgroup.Field.ACCUMULATE, accumulates if k == steps[0] else True)
+            cute.gemm(mma, sums, left[None, None, k], right[None, None, k], sums)
+        warpgroup.commit_group()
+
+    def _mma(self) -> cute.TiledMma:
+        left, right = self.loaders
+        modes = left.major_mode, right.major_mode
+        warpgroups, shape = (self.warps // 4, 1, 1), (_INSTRUCTION_ROWS, right.rows)
+        if left.element is cutlass.TFloat32:
+            operation = _TF32(left.element, Float32, (*shape, 8), warpgroup.OperandSource.SMEM, *modes)
+            return cute.make_tiled_mma(cute.make_mma_atom(operation), warpgroups)
+        return make_trivial_tiled_mma(left.element, right.element, *modes, self.accumulator, warpgroups, shape)
+
+    def _accumulators(self, slabs: int) -> cute.Tensor:
+        shape = self._mma().partition_shape_C((slabs * 16 * self.warps, self.loaders.right.rows))
+        return cute.make_rmem_tensor(shape, self.accumulator)
+
+    def _descriptors(self, warp: ConsumerWarp) -> Sides[cute.Tensor]:
+        """How WGMMA names both operands' stages, each as (instruction, slab, K step, stage)."""
+        mma, stages = self._mma(), warp.pipeline.stages
+        # A warpgroup shares its descriptors. Asking for its first thread's keeps them in uniform registers.
+        own = mma.get_slice((warp.number >> 2) * 128)
+        left, right = (
+            loader.tiles(warp.smem + offset, stages)
+            for loader, offset in zip(self.loaders, self.memory.tiles, strict=True)
+        )
+        return Sides(mma.make_fragment_A(own.partition_A(left)), mma.make_fragment_B(own.partition_B(right)))
+
+    def _widened(self, sums: cute.Tensor) -> cute.Tensor:
+        if self.accumulator.width == 32:
+            return sums
+        wide = cute.make_rmem_tensor(sums.shape, Float32)
+        wide.store(sums.load().to(Float32))
+        return wide
+
+
+def _one_slab(descriptors: cute.Tensor, slab: int, stage: Int32) -> cute.Tensor:
+    """As (instruction, 1, K step): `cute.gemm` needs the slab's mode, which slicing drops."""
+    sliced = descriptors[None, slab, None, stage]
+    layout = cute.append(sliced.layout, cute.make_layout(1))
+    return cute.make_tensor(sliced.iterator, cute.select(layout, [0, 2, 1]))
