@@ -5,7 +5,7 @@ from torch.nn import functional
 
 from benchmarks.report import LINEAR_SHAPES, SHAPES, Report
 from cubinet_aot.manifest.workload import Case
-from cubinet_aot.tune.samples import Trial
+from cubinet_aot.tune.trial import Trial
 
 COMPILED = [(2048, (6144, 1024)), (2048, (6144, 4096))]
 
@@ -20,16 +20,18 @@ def gate(x, weight):
 
 
 def measure(report: Report, name: str, case: Case) -> None:
-    trial, (n, k) = Trial(case), case.shape
+    trial, (n, k) = Trial(case), case.workload.shape
     plain = torch.empty(case.m, n, dtype=torch.bfloat16, device="cuda")
     contenders = {
-        "cubinet": trial.contender(getattr(report.kernels, case.op)),
-        "plain": lambda launch: report.kernels.linear(*trial.arguments(launch)[:2], out=plain),
+        "cubinet": trial.contender(getattr(report.kernels, case.workload.op)),
+        "plain": lambda launch: report.kernels.linear(*trial.inputs(launch)[:2], out=plain),
         "eager": trial.peers()[0],
     }
-    if report.compiles and name in ("bias + gelu", "gate") and (case.m, case.shape) in COMPILED:
-        compiled = torch.compile(bias_gelu if case.bias else gate, mode="max-autotune-no-cudagraphs", dynamic=False)
-        contenders["compiled"] = lambda launch: compiled(*trial.arguments(launch))
+    if report.compiles and name in ("bias + gelu", "gate") and (case.m, case.workload.shape) in COMPILED:
+        compiled = torch.compile(
+            bias_gelu if case.workload.bias else gate, mode="max-autotune-no-cudagraphs", dynamic=False
+        )
+        contenders["compiled"] = lambda launch: compiled(*trial.inputs(launch))
     report.measure(contenders, trial.launches, epilogue=name, m=case.m, n=n, k=k)
 
 
@@ -39,7 +41,7 @@ if __name__ == "__main__":
     for name, options in (fusions | {"gate": {"op": "gated_linear"}}).items():
         for shape in LINEAR_SHAPES:
             for m in SHAPES["m"]["prefill"]:
-                measure(report, name, Case("", shape, m, **options))
+                measure(report, name, Case.of(shape, m, **options))
         for peer in ("plain", "eager", "compiled"):
             report.ratio(f"{name}, to {peer}", peer, lambda row: row["epilogue"] == name)
     for peer in ("plain", "eager"):

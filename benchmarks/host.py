@@ -15,7 +15,7 @@ from torch.nn import functional
 
 import cubinet
 from benchmarks.report import Report
-from cubinet_aot.tune.samples import random
+from cubinet_aot.verify.samples import random
 
 FIRST_RESULT = """
 import sys, time, torch, tvm_ffi

@@ -14,7 +14,7 @@ from benchmarks.report import Report
 from cubinet.ops.methods import Recorder
 from cubinet.torch import operators as torch_ops
 from cubinet_aot.cli import output
-from cubinet_aot.tune.samples import random
+from cubinet_aot.verify.samples import random
 
 SIZES = {"small": (5, 640, 896), "large": (1800, 5120, 2560)}
 IN_A_GRAPH = 16  # calls, so that the graph's own guards count for little

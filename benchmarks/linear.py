@@ -6,7 +6,7 @@ import cubinet
 from benchmarks.limits import readers
 from benchmarks.report import LINEAR_SHAPES, SHAPES, Report
 from cubinet_aot.manifest.workload import Case
-from cubinet_aot.tune.samples import Trial
+from cubinet_aot.tune.trial import Trial
 
 # Layers of Gemma 2 9B, Phi-3 mini, Qwen3 32B (two-way parallel), Llama 3.2 1B and BERT large. None is tuned.
 OTHER_SHAPES = [
@@ -21,7 +21,7 @@ def against_cublas(report: Report) -> None:
     for phase, values in SHAPES["m"].items():
         for shape in LINEAR_SHAPES:
             for m in values:
-                trial = Trial(Case("", shape, m))
+                trial = Trial(Case.of(shape, m))
                 contenders = {"cublas": trial.peers()[0], "cubinet": trial.contender(report.kernels.linear)}
                 contenders["invariant"] = trial.contender(invariant.linear)
                 for i, read in enumerate(floors if phase == "decode" else ()):
@@ -36,8 +36,8 @@ def against_cublas(report: Report) -> None:
 def cost_model(report: Report) -> None:
     for shape in OTHER_SHAPES:
         for m in OTHER_M:
-            trial = Trial(Case("", shape, m))
-            plans = report.kernels.plans("linear", *trial.arguments(0), out=trial.out)
+            trial = Trial(Case.of(shape, m))
+            plans = report.kernels.plans("linear", **trial.keywords())
             plans = [plan for plan in plans if plan.estimate < 2 * plans[0].estimate][:32]
             screening = report.measure({str(i): trial.contender(plan) for i, plan in enumerate(plans)}, trial.launches)
             report.rows.pop()

@@ -7,8 +7,9 @@ import torch
 from benchmarks.limits import readers
 from benchmarks.report import LINEAR_SHAPES, SHAPES, Report
 from cubinet_aot.manifest.workload import Case
-from cubinet_aot.tune.samples import Trial, random
 from cubinet_aot.tune.timing import launches_for
+from cubinet_aot.tune.trial import Trial
+from cubinet_aot.verify.samples import random
 
 FP8 = "float8_e4m3fn"
 PHASES = {"decode": SHAPES["m"]["decode"], "prefill": SHAPES["m"]["prefill"]}
@@ -18,12 +19,12 @@ def scaled(report: Report, kind: str, phase: str, shapes, **options) -> None:
     one, floors = torch.ones((), device="cuda"), readers()
     for n, k in shapes:
         for m in PHASES[phase]:
-            trial = Trial(Case("", (n, k), m, op="scaled_gemm", **options))
+            trial = Trial(Case.of((n, k), m, op="scaled_gemm", **options))
             contenders = {"cubinet": trial.contender(report.kernels.scaled_gemm)}
             contenders |= zip(["torch"], trial.peers(), strict=False)
             if kind == "FP8" and phase == "decode":
                 contenders["tensor-scaled"] = lambda launch: torch._scaled_mm(
-                    *trial.arguments(launch)[:2], one, one, out_dtype=torch.bfloat16
+                    *trial.inputs(launch)[:2], one, one, out_dtype=torch.bfloat16
                 )
             for i, read in enumerate(floors if phase == "decode" and n * k >= 16e6 else ()):
                 contenders[f"floor/{i}"] = partial(trial.with_weights, lambda weights, read=read: read(weights.T))

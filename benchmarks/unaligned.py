@@ -4,14 +4,15 @@ import torch
 
 from benchmarks.report import SHAPES, Report
 from cubinet_aot.manifest.workload import Case
-from cubinet_aot.tune.samples import Trial, random
 from cubinet_aot.tune.timing import launches_for
+from cubinet_aot.tune.trial import Trial
+from cubinet_aot.verify.samples import random
 
 
 def vocabularies(report: Report) -> None:
     for n, k in SHAPES["unaligned"]:
         for m in (1, 16, 64, 256, 1024, 4097):
-            trial, aligned = Trial(Case("", (n, k), m)), Trial(Case("", (round(n / 8) * 8, k), m))
+            trial, aligned = Trial(Case.of((n, k), m)), Trial(Case.of((round(n / 8) * 8, k), m))
             contenders = {"cublas": trial.peers()[0], "cubinet": trial.contender(report.kernels.linear)}
             contenders["aligned"] = aligned.contender(report.kernels.linear)
             report.measure(contenders, trial.launches, kind="vocabulary", m=m, n=n, k=k)
@@ -25,12 +26,8 @@ def float32_layers(report: Report) -> None:
         torch.backends.cuda.matmul.allow_tf32 = tf32
         for n, k in ((256, 7168), (128, 2048), (8, 4096), (3072, 768), (4096, 4096)):
             for m in (1, 16, 64, 256, 2048):
-                trial = Trial(Case("", (n, k), m, dtype="float32"))
-
-                def ours(launch: int) -> None:
-                    x, weight, _ = trial.arguments(launch)
-                    report.kernels.gemm(x, weight.T, out=trial.out, tf32=tf32)
-
+                trial = Trial(Case.of((n, k), m, dtype="float32", tf32=tf32))
+                ours = trial.contender(report.kernels.linear)
                 report.measure({"cublas": trial.peers()[0], "cubinet": ours}, trial.launches, kind=kind, m=m, n=n, k=k)
         report.ratio(f"{kind}, to cuBLAS", "cublas", lambda row: row["kind"] == kind)
     torch.backends.cuda.matmul.allow_tf32 = False

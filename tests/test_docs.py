@@ -33,7 +33,7 @@ def test_the_links_lead_to_files(page):
     ("page", "names"),
     [
         ("epilogues.md", [*BUILT_IN, *(each.spelling for each in OPERATIONS.values())]),
-        ("manifest.md", [*KINDS["gemm"].keys, *KINDS["copy"].keys, *workload.Case._fields]),
+        ("manifest.md", [*KINDS["gemm"].keys, *KINDS["copy"].keys, *workload.KEYS]),
     ],
 )
 def test_everything_is_documented(page, names):

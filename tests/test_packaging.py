@@ -55,7 +55,7 @@ catalog = Catalog([Bundle(Path(sys.argv[1]))])
 (artifact,) = [each for each in catalog.artifacts() if each.family == "hopper"]
 slots, launch = abi.entry_of(artifact), ffi.entry(artifact, catalog)
 a, b = View.dense((2, 64, 32), "bfloat16"), View((2, 32, 128), (4096, 1, 32), "bfloat16")
-integers = ffi.integers([1] * sum(slot.length for slot in slots.integers))
+integers = (1,) * sum(slot.length for slot in slots.integers)
 for out in View.dense((2, 64, 128), "float16"), View.dense((2, 72, 128), "bfloat16"):
     tensors = [ffi.descriptor(view, 0) for view in (a, b, out)]
     try:

@@ -1,17 +1,29 @@
 """Launch prebuilt GEMM and copy kernels, with no compiler. Start with `load`."""
 
-from cubinet.errors import ArgumentError, BundleError, Error, NoKernelError
-from cubinet.format.schema import Artifact
-from cubinet.kernels import Kernels, Plan, accelerate, load
+from cubinet.errors import ArgumentError, BundleError, Error, LaunchError, NoKernelError
+from cubinet.format.schema import Artifact, Schedule
+from cubinet.loading import accelerate, load
+from cubinet.runtime.counts import Stats
+from cubinet.runtime.kernels import Kernels
+from cubinet.runtime.layers import Acceleration
+from cubinet.runtime.plan import Plan
+from cubinet.runtime.recording import Log
+from cubinet.selection.device import Device
 
 __all__ = [
+    "Acceleration",
     "ArgumentError",
     "Artifact",
     "BundleError",
+    "Device",
     "Error",
     "Kernels",
+    "LaunchError",
+    "Log",
     "NoKernelError",
     "Plan",
+    "Schedule",
+    "Stats",
     "accelerate",
     "load",
 ]

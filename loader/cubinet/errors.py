@@ -15,3 +15,7 @@ class NoKernelError(Error):
 
 class ArgumentError(Error, ValueError):
     """The call itself is invalid, whatever the bundles hold."""
+
+
+class LaunchError(Error, RuntimeError):
+    """CUDA refused a launch, or a question about the GPU."""

@@ -51,10 +51,16 @@ def _user_code(files: dict[str, bytes]) -> UserCode:
     return UserCode(files, found.digests, found.strays)
 
 
+def _declared(expansion: manifest.Expansion) -> workload.Declared:
+    variants = [variant for variant, _ in expansion.variants.values()]
+    epilogues = {each.epilogue.name: each.epilogue for each in variants if each.epilogue}
+    return workload.Declared(epilogues, {each.signature.name: each.signature for each in variants if each.signature})
+
+
 def plan(manifests: Sequence[Path], *, only: Sequence[str] = (), prune: bool = False, cuda: int | None = None) -> Plan:
     expansion = manifest.expand(manifests)
     tables = tuning_files.beside(manifests)
-    keys = {case.problem().tuning_key for case in workload.cases(manifests)}
+    keys = workload.tuning_keys(manifests, _declared(expansion))
 
     wanted: list[_Wanted] = []
     all_labels: set[str] = set()

@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 import cubinet
 from cubinet.format.bundle import Bundle, Catalog
+from cubinet.format.dtypes import product_dtype
 from cubinet.format.view import View
 from cubinet.selection.device import Device
 from cubinet_aot.cli import output
@@ -35,18 +36,20 @@ def tune(
     json: Json = False,
 ) -> None:
     """Time a bundle's artifacts on this machine's GPU, and write the winners to a tuning file."""
-    cases: list[workload.Case | custom.CustomCase] = [*workload.cases(manifests)]
+    if not (workload.layers(manifests) or any(kernel.cases for kernel in custom.kernels(manifests))):
+        raise ManifestError(f"{manifests[0]}: has no [[workload]] entry")
+    kernels = cubinet.load(bundle)
+    cases = workload.cases(manifests, kernels.catalog)
     cases += [case for kernel in custom.kernels(manifests) for case in kernel.cases]
     cases = [case for case in cases if not only or any(fnmatchcase(case.name, glob) for glob in only)]
     if not cases:
-        raise ManifestError(f"{manifests[0]}: has no [[workload]] entry" + " that matches --only" * bool(only))
+        raise ManifestError(f"{manifests[0]}: has no [[workload]] entry that matches --only")
     from cubinet_aot.tune.tuner import tune
 
     with output.progress("tuning") as progress:
-        path, timed = tune(cubinet.load(bundle), cases, folder or manifests[0].parent / "tuning", again, progress)
-    output.report(
-        {"file": str(path), "cases": len(cases), "timed": timed}, f"{path}: timed {timed} of {len(cases)} cases", json
-    )
+        path, timed = tune(kernels, cases, folder or manifests[0].parent / "tuning", again, progress)
+    summary = f"{path}: timed {timed} of {len(cases)} cases"
+    output.report({"file": str(path), "cases": len(cases), "timed": timed}, summary, json)
 
 
 def check(
@@ -57,9 +60,11 @@ def check(
 ) -> None:
     """Prove, without a GPU, that a bundle serves every M of each workload. Exits 1 if it has gaps."""
     devices = dict.fromkeys(map(Device.typical, arch or ["sm_90"]))
-    if not (layers := workload.layers(manifests)):
+    if not workload.layers(manifests):
         raise ManifestError(f"{manifests[0]}: has no [[workload]] entry, so there is nothing to check")
-    gaps = coverage.gaps(Catalog([Bundle(bundle)]), layers, devices)
+    catalog = Catalog([Bundle(bundle)])
+    layers = workload.layers(manifests, catalog)
+    gaps = coverage.gaps(catalog, layers, devices)
     names = ", ".join(f"sm_{device.capability}" for device in devices)
     summary = f"{bundle}: {len(layers)} layers checked at every M on {names}, {len(gaps)} gaps"
     output.report({"layers": len(layers), "gaps": gaps}, "\n\n".join([*map(str, gaps), summary]), json)
@@ -83,13 +88,13 @@ def explain(
     """Say which artifact serves an M × N × K GEMM, and why. Exits 1 if none does."""
     with at_key("explain", "dtype"):
         dtype = KINDS["gemm"].keys["dtype"](dtype)
-        out_dtype = (
-            KINDS["gemm"].keys["out_dtype"](out_dtype) if out_dtype else cubinet.format.dtypes.product_dtype(dtype)
-        )
+        out_dtype = KINDS["gemm"].keys["out_dtype"](out_dtype) if out_dtype else product_dtype(dtype)
 
-    def matrix(rows: int, columns: int, layout: Layout, dtype: Any) -> View:
-        shape, strides = ((batch, rows, columns), (rows * columns, *((columns, 1) if layout == "row" else (1, rows))))
-        return View.of(shape[batch is None :], strides[batch is None :], dtype)  # type: ignore[arg-type]
+    def matrix(rows: int, columns: int, layout: Layout, dtype: str) -> View:
+        strides = (columns, 1) if layout == "row" else (1, rows)
+        if batch is None:
+            return View.of((rows, columns), strides, dtype)
+        return View.of((batch, rows, columns), (rows * columns, *strides), dtype)
 
     kernels = cubinet.load(bundle)
     call = "gemm", matrix(m, k, a_layout, dtype), matrix(k, n, b_layout, dtype)

@@ -12,14 +12,14 @@ import msgspec
 from cubinet.errors import ArgumentError
 from cubinet.format.dtypes import ITEMSIZE
 from cubinet.format.schema import MAX_RANK, Design, Layout, Parameter, Signature, Variant
-from cubinet.format.view import View
-from cubinet.ops.methods import Recorder
-from cubinet.ops.run.problem import CustomProblem
+from cubinet.ops.run.spec import symbols_of
+from cubinet.ops.workload import Workload
 from cubinet_aot.errors import ManifestError
 from cubinet_aot.families.kinds import ARCH
 from cubinet_aot.families.values import BadValue, number, word
 from cubinet_aot.manifest import custom_sources
 from cubinet_aot.manifest.file import MAX_VARIANTS, at_key, read_toml, tables, values_of
+from cubinet_aot.manifest.workload import Case, Declared
 
 _TENSOR_DTYPE = word(*(name for name in ITEMSIZE if name not in ("bool", "float8_e8m0fnu")))
 _SCALAR_DTYPE = word("float32", "int32", "int64")
@@ -46,42 +46,13 @@ class Table(msgspec.Struct, forbid_unknown_fields=True):
     tune: list[dict[str, _Count]] = []
 
 
-class CustomCase(NamedTuple):
-    """One set of extents to tune a user's kernel at. Its Python numbers are all 1."""
-
-    signature: Signature
-    extents: dict[str, int]
-
-    @property
-    def name(self) -> str:
-        return self.signature.name
-
-    @property
-    def m(self) -> int:
-        return self.problem().size
-
-    def arguments(self) -> list[Any]:
-        return [self._view(each) if each.shape else 1 for each in self.signature.parameters]
-
-    def _view(self, parameter: Parameter) -> View:
-        shape = [self.extents[each] if isinstance(each, str) else each for each in parameter.shape]
-        if parameter.layout != "column":
-            return View.dense(shape, parameter.dtype)
-        *outer, across, down = View.dense_strides([*shape[:-2], shape[-1], shape[-2]])
-        return View.of(shape, [*outer, down, across], parameter.dtype)
-
-    def problem(self) -> CustomProblem:
-        call: Any = Recorder().run(self.name, *self.arguments())  # type: ignore[func-returns-value]
-        return CustomProblem(call.tensors, call.options, self.signature)
-
-
 class CustomKernel(NamedTuple):
     where: str
     signature: Signature
     sources: dict[str, bytes]
     archs: list[str]
     constants: dict[str, list[_Constant]]
-    cases: list[CustomCase]
+    cases: list[Case]
 
     def variants(self) -> Iterator[Variant]:
         for arch in self.archs:
@@ -108,6 +79,13 @@ def _parameter(operand: _Operand) -> Parameter:
     return Parameter(operand.name, dtype, operand.shape, layout, alignment, operand.written)
 
 
+def _case(signature: Signature, extents: dict[str, int]) -> Case:
+    """An item of `tune`, as the workload that it is short for."""
+    m, *shape = [extents[symbol] for symbol in symbols_of(signature)] or [1]
+    workload = Workload("run", shape=tuple(shape), kernel=signature.name)
+    return Case(signature.name, workload, m, Declared(signatures={signature.name: signature}))
+
+
 def _kernel(where: str, name: str, table: Table, folder: Path) -> CustomKernel:
     parameters = []
     for operand in table.operands:
@@ -129,7 +107,7 @@ def _kernel(where: str, name: str, table: Table, folder: Path) -> CustomKernel:
     signature = Signature(
         name, sources.entry, sources.digest, tuple(parameters), tuple(sorted(table.multiple_of.items()))
     )
-    cases = [CustomCase(signature, extents) for extents in table.tune]
+    cases = [_case(signature, extents) for extents in table.tune]
     try:
         for case in cases:
             case.problem()

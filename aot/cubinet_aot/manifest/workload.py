@@ -2,17 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
-from cubinet.errors import ArgumentError
-from cubinet.format.dtypes import FLOAT8, FLOATS
-from cubinet.format.schema import SCALE_BLOCK
+from cubinet.errors import ArgumentError, NoKernelError
+from cubinet.format.dtypes import ITEMSIZE
+from cubinet.format.schema import MAX_RANK, Graph, Signature
 from cubinet.format.view import View
-from cubinet.ops.gemm.problem import MAX_EXTENT, GemmProblem
-from cubinet.ops.gemm.spec import ACTIVATIONS
-from cubinet.ops.methods import DESCRIBERS, Recorder
+from cubinet.ops.gemm.problem import MAX_EXTENT
+from cubinet.ops.methods import SPECS, workload_call
+from cubinet.ops.spec import Call, Definitions
+from cubinet.ops.workload import Workload
+from cubinet.selection.problem import Problem
 from cubinet_aot.errors import ManifestError
 from cubinet_aot.families.values import BadValue, Parser, extents, flag, number, parser, word
 from cubinet_aot.manifest.file import MAX_VARIANTS, read_toml, tables, values_of
@@ -21,40 +24,40 @@ from cubinet_aot.manifest.file import MAX_VARIANTS, read_toml, tables, values_of
 _SAMPLES = (8, 16, 32, 64, 96, *(base << shift for shift in range(10) for base in (128, 192)))
 
 
+class Declared(NamedTuple):
+    """What workloads can name before there is a bundle: the epilogues and the kernels of some manifests."""
+
+    epilogues: Mapping[str, Graph] = {}
+    signatures: Mapping[str, Signature] = {}
+
+    def signature(self, name: str) -> Signature:
+        if name not in self.signatures:
+            raise NoKernelError(f"no manifest has a [[custom]] kernel {name!r}")
+        return self.signatures[name]
+
+
+_BUILT_INS_ONLY = Declared()
+
+
 class Case(NamedTuple):
-    """One call. `n` counts the weight's rows, so with a gate it is twice the result's width."""
+    """One call: a workload at one M."""
 
     name: str
-    shape: tuple[int, int]
+    workload: Workload
     m: int
-    dtype: str = "bfloat16"
-    op: str = "linear"
-    bias: bool = False
-    activation: str = "none"
-    scaling: str = "row"
-    fast_accumulate: bool = False
-    b_layout: str = "column"  # weights stored (N, K), as in torch.nn.Linear; "row" is (K, N)
+    definitions: Definitions = _BUILT_INS_ONLY
 
-    def arguments(self) -> tuple[list[View | None], dict[str, Any]]:
-        """For the operation's method, with a view in place of each tensor."""
-        (n, k), m = self.shape, self.m
-        x, activation = View.dense((m, k), self.dtype), None if self.activation == "none" else self.activation
-        strides = (k, 1) if self.b_layout == "column" else (1, n)
-        weight = View.of((n, k), strides, self.dtype)
-        if self.op == "gated_linear":
-            return [x, weight], {"activation": activation or "silu"}
-        bias = View.dense((n,), self.dtype if self.op == "linear" else "bfloat16") if self.bias else None
-        if self.op == "linear":
-            return [x, weight, bias], {"activation": activation}
-        blocks = -(-k // SCALE_BLOCK), -(-n // SCALE_BLOCK)
-        shapes = ((m, 1), (1, n)) if self.scaling == "row" else ((m, blocks[0]), blocks)
-        scales = [View.dense(shape, "float32") for shape in shapes]
-        return [x, View.of((k, n), strides[::-1], self.dtype), *scales, bias], {"fast_accumulate": self.fast_accumulate}
+    @staticmethod
+    def of(shape: Sequence[int], m: int, **keys: Any) -> "Case":
+        """From a workload's keys, with no manifest."""
+        return Case("", Workload(shape=tuple(shape), **keys), m)
 
-    def problem(self) -> GemmProblem:
-        args, kwargs = self.arguments()
-        call = getattr(Recorder(), self.op)(*args, **kwargs)
-        return DESCRIBERS[self.op](call.tensors, call.options, {})  # type: ignore[return-value]
+    def call(self) -> Call[Any, View]:
+        return workload_call(self.workload, self.m, self.definitions)
+
+    def problem(self) -> Problem:
+        call = self.call()
+        return call.spec.problem(call.tensors, call.options)
 
 
 class Layer(NamedTuple):
@@ -91,42 +94,79 @@ def _m_values(value: Any) -> range:
     return range(value["from"], value["to"] + 1)
 
 
-REQUIRED = ("shape", "m")
-KEYS: dict[str, Parser] = {
-    "op": word("linear", "gated_linear", "scaled_gemm"),
-    "dtype": word(*FLOATS, *FLOAT8, "int8"),
-    "shape": extents((2,), "[4096, 1024] for N and K"),
-    "m": _m_values,
-    "bias": flag,
-    "activation": word("none", *ACTIVATIONS),
-    "scaling": word("row", "block"),
-    "fast_accumulate": flag,
-    "b_layout": word("row", "column"),
+@parser(type="string")
+def _name(value: object) -> str:
+    if not isinstance(value, str):
+        raise BadValue(f"{value!r:.80} is not a string")
+    return value.strip()
+
+
+@parser(type="array", items={"type": "integer", "minimum": 0}, minItems=1, maxItems=MAX_RANK)
+def _axes(value: object) -> tuple[int, ...]:
+    if not isinstance(value, list) or not all(type(axis) is int for axis in value):
+        raise BadValue(f"{value!r:.80} is not a list of axes, such as [1, 0]")
+    return tuple(value)
+
+
+def _parser_for(annotation: object) -> Parser[Any]:
+    if get_origin(annotation) is Literal:
+        return word(*get_args(annotation))
+    by_type: dict[object, Parser[Any]] = {bool: flag, int: _M, str: _name}
+    return by_type[annotation]
+
+
+REQUIRED = ("m",)
+_SPECIAL: dict[str, Parser[Any]] = {
+    "op": word(*SPECS),
+    "dtype": word(*ITEMSIZE),
+    "out_dtype": word(*ITEMSIZE),
+    "shape": extents(tuple(range(1, MAX_RANK + 1)), "[4096, 1024] for N and K"),
+    "permute": _axes,
 }
+# Any other key of `Workload` is read by its type, so an operation that adds one needs no change here.
+KEYS: dict[str, Parser[Any]] = {
+    key: _SPECIAL.get(key) or _parser_for(kind) for key, kind in get_type_hints(Workload).items()
+} | {"m": _m_values}
 
 
-def layers(manifests: Sequence[Path]) -> list[Layer]:
-    found, calls = list[Layer](), 0
+def layers(manifests: Sequence[Path], definitions: Definitions = _BUILT_INS_ONLY) -> list[Layer]:
+    found: list[Layer] = []
+    calls = 0
     for path in manifests:
         for where, name, table in tables(read_toml(path), "workload", path):
             axes = {key: values_of(where, KEYS, key, value) for key, value in table.items()}
-            if missing := [key for key in REQUIRED if key not in axes]:
-                raise ManifestError(f"{where}: the key {missing[0]} is missing")
-            given = axes.pop("m")
-            spans, samples = joined(given), sorted({m for span in given for m in (*_SAMPLES, span[-1]) if m in span})
+            if "m" not in axes:
+                raise ManifestError(f"{where}: the key m is missing")
+            ranges = axes.pop("m")
+            spans = joined(ranges)
+            samples = sorted({m for span in ranges for m in (*_SAMPLES, span[-1]) if m in span})
             calls += len(samples) * math.prod(map(len, axes.values()))
             if calls > MAX_VARIANTS:
                 raise ManifestError(f"{where}: this takes the workloads past the limit of {MAX_VARIANTS} calls")
             for values in itertools.product(*axes.values()):
-                case = Case(name, m=samples[-1], **dict(zip(axes, values, strict=True)))
-                try:
-                    case.problem()
-                except ArgumentError as error:
-                    raise ManifestError(f"{where}: {error}") from error
+                case = Case(name, Workload(**dict(zip(axes, values, strict=True))), samples[-1], definitions)
+                _check(case, where)
                 found.append(Layer(case, spans, samples))
     return found
 
 
-def cases(manifests: Sequence[Path]) -> list[Case]:
+def _check(case: Case, where: str) -> None:
+    try:
+        with suppress(NoKernelError):  # another bundle may have the epilogue or the kernel; `check` reports it if not
+            case.problem()
+    except ArgumentError as error:
+        raise ManifestError(f"{where}: {error}") from error
+
+
+def cases(manifests: Sequence[Path], definitions: Definitions = _BUILT_INS_ONLY) -> list[Case]:
     """The calls to time."""
-    return [layer.case._replace(m=m) for layer in layers(manifests) for m in layer.samples]
+    return [layer.case._replace(m=m) for layer in layers(manifests, definitions) for m in layer.samples]
+
+
+def tuning_keys(manifests: Sequence[Path], definitions: Definitions) -> set[str]:
+    """Of the workloads that name nothing unknown."""
+    keys = set()
+    for case in cases(manifests, definitions):
+        with suppress(NoKernelError):
+            keys.add(case.problem().tuning_key)
+    return keys

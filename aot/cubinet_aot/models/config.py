@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cubinet.format.dtypes import FLOATS
+from cubinet.ops.gated_linear.spec import GATES
 from cubinet.ops.gemm.problem import MAX_EXTENT
-from cubinet.ops.gemm.spec import GATES
 from cubinet_aot.errors import ManifestError
 from cubinet_aot.families.values import flag, not_among, number, word
 from cubinet_aot.manifest.file import at_key
@@ -72,7 +72,11 @@ class _Config:
 
 
 def _layer(name: str, n: int, k: int, **options: Any) -> Case:
-    return Case(name, (n, k), 1, **options)
+    return Case.of((n, k), 1, **options)._replace(name=name)
+
+
+def _changed(case: Case, **keys: Any) -> Case:
+    return case._replace(workload=case.workload._replace(**keys))
 
 
 def _decoder(config: _Config, kind: str) -> tuple[list[Case], list[Case]]:
@@ -118,7 +122,9 @@ def _gpt2(config: _Config) -> tuple[list[Case], list[Case]]:
         _layer("mlp.c_fc", inner, hidden, bias=True, activation=config.activation("activation_function", "gelu_new")),
         _layer("mlp.c_proj", hidden, inner, bias=True),
     ]
-    return fused, [case._replace(name=f"{case.name} (Conv1D)", b_layout="row", activation="none") for case in fused]
+    return fused, [
+        _changed(case, b_layout="row", activation="none")._replace(name=f"{case.name} (Conv1D)") for case in fused
+    ]
 
 
 def _load(path: Path) -> dict[str, Any]:
@@ -186,5 +192,5 @@ def read(path: Path, tp: int, dtype: str | None = None) -> Model:
     padded, plain = -(-vocabulary // step) * step // tp, -(-vocabulary // tp)
     fused.append(_layer("lm_head" if padded == plain else "lm_head (padded)", padded, hidden))
     separate.append(_layer("lm_head", plain, hidden))
-    fused, separate = ([case._replace(dtype=dtype) for case in cases] for cases in (fused, separate))
+    fused, separate = ([_changed(case, dtype=dtype) for case in cases] for cases in (fused, separate))
     return Model(f"{kind} in {dtype} with tp = {tp}", fused, separate, _towers(whole))

@@ -6,7 +6,8 @@ from typing import Any
 from cubinet.errors import ArgumentError
 from cubinet.format import toml
 from cubinet.format.dtypes import ITEMSIZE
-from cubinet.ops.gemm.problem import LINEAR_EPILOGUES
+from cubinet.ops.gemm.traits import LINEAR_EPILOGUES
+from cubinet.ops.workload import Workload
 from cubinet.selection.device import Device
 from cubinet_aot.manifest.workload import Case
 
@@ -23,34 +24,31 @@ def _target(arch: str) -> str:
 
 
 def _gemm(case: Case, target: str) -> dict[str, Any]:
-    keys = case._replace(m=_AWKWARD_M).problem().manifest_entry()
+    keys: dict[str, Any] = case._replace(m=_AWKWARD_M).problem().manifest_entry()
     keys = {key: value for key, value in keys.items() if (key, value) not in _DEFAULT_LAYOUTS}
     if keys.get("epilogue") in LINEAR_EPILOGUES:
         keys["epilogue"] = "linear"  # one set of artifacts for bias, activation and residual
-    is_hopper = target == "sm_90a" and ITEMSIZE[case.dtype] == 2 and "alignment" not in keys
+    is_hopper = target == "sm_90a" and ITEMSIZE[case.workload.dtype] == 2 and "alignment" not in keys
     if not is_hopper:
         keys.pop("out_alignment", None)  # the warp family writes any result
     elif "out_alignment" in keys:
-        keys |= {"family": "warp"} if case.op == "gated_linear" else {"tile": _UNALIGNED_TILES}
-    traits = {"row-major": case.b_layout == "row", "unaligned": "alignment" in keys or "out_alignment" in keys}
+        keys |= {"family": "warp"} if case.workload.op == "gated_linear" else {"tile": _UNALIGNED_TILES}
+    traits = {"row-major": case.workload.b_layout == "row", "unaligned": "alignment" in keys or "out_alignment" in keys}
     name = "-".join([keys.get("epilogue", "plain"), *(trait for trait, applies in traits.items() if applies)])
     return {"name": name, "arch": target} | keys
 
 
 def _workload(case: Case) -> dict[str, Any]:
-    options = {
-        key: getattr(case, key) for key, default in Case._field_defaults.items() if getattr(case, key) != default
-    }
-    return {"name": case.name, "dtype": case.dtype, **options, "shape": case.shape, "m": {"from": 1, "to": case.m}}
+    return {"name": case.name, **case.workload.spelled(), "m": {"from": 1, "to": case.m}}
 
 
 def text(title: str, cases: Sequence[Case], archs: Sequence[str], notes: Sequence[str] = ()) -> str:
     """Each case stands for every M up to its own. Layers that make the same call share an entry."""
-    names: dict[Case, dict[str, None]] = {}
+    names: dict[tuple[Workload, int], dict[str, None]] = {}
     for case in cases:
         case.problem()  # refuses sizes past the loader's limits
-        names.setdefault(case._replace(name=""), {})[case.name] = None
-    layers = [case._replace(name=", ".join(each)) for case, each in names.items()]
+        names.setdefault((case.workload, case.m), {})[case.name] = None
+    layers = [Case(", ".join(each), workload, m) for (workload, m), each in names.items()]
     gemms = dict.fromkeys(toml.table("gemm", _gemm(case, _target(arch))) for arch in archs for case in layers)
     workloads = [toml.table("workload", _workload(case)) for case in layers]
     header = f"# The linear layers of {title}. A shape is [N, K] on each GPU, and M counts tokens."

@@ -6,18 +6,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from cubinet import Kernels, Plan
-from cubinet.format.view import View
+from cubinet import Kernels, Plan, Schedule
+from cubinet.ops.methods import passed_by
+from cubinet.ops.spec import Call
+from cubinet.torch.reference import Exact
 from cubinet_aot.errors import BuildError
 from cubinet_aot.manifest import tuning_files
-from cubinet_aot.manifest.custom import CustomCase
 from cubinet_aot.manifest.tuning_files import Measured, Table
 from cubinet_aot.manifest.workload import Case
 from cubinet_aot.progress import Progress
-from cubinet_aot.tune import samples
-from cubinet_aot.tune.timing import launches_for, time_interleaved
-from cubinet_aot.verify.reference import mismatch, reference
+from cubinet_aot.tune.timing import time_interleaved
+from cubinet_aot.tune.trial import Trial
+from cubinet_aot.verify.tolerance import as_bits, mismatch
 
 _CANDIDATES, _FINALISTS = 16, 4
 _WORTH_TIMING = 1.35  # times the best estimate
@@ -29,78 +31,80 @@ def _label(plan: Plan) -> str:
     return plan.artifact.name.rpartition("/")[2]
 
 
-def _measure(kernels: Kernels, case: Case) -> Measured:
-    trial = samples.Trial(case)
-    args, kwargs = trial.arguments(0), dict[str, Any](trial.options, out=trial.out)
-    kernels.plan(case.op, *args, **kwargs)  # explains a miss
-    plans = [plan for plan in kernels.plans(case.op, *args, **kwargs) if not plan.repacks]
-    plans = [plan for plan in plans if plan.estimate <= _WORTH_TIMING * plans[0].estimate][:_CANDIDATES]
+def _candidates(kernels: Kernels, trial: Trial) -> list[Plan]:
+    op, args, kwargs = trial.case.workload.op, trial.positional(), trial.keywords()
+    kernels.plan(op, *args, **kwargs)  # explains a miss
+    plans = kernels.plans(op, *args, **kwargs)
+    # A table cannot say "repack first", so it holds only what runs on the call as it is.
+    plans = [plan for plan in plans if not plan.repacks or trial.case.problem().repacked]
+    promising = [plan for plan in plans if plan.estimate <= _WORTH_TIMING * plans[0].estimate]
+    return promising[:_CANDIDATES] if plans[0].estimate else plans  # a user's kernel has no estimate to go by
 
-    rows = torch.linspace(0, case.m - 1, min(case.m, _CHECKED_ROWS), device="cuda").long()
-    expected = reference(case.op, *trial.rows(rows), **trial.options)
+
+def _check_against_reference(plans: Sequence[Plan], trial: Trial, call: Call[Any, Tensor]) -> None:
+    """Where rows are independent a few will do, since all of them in float64 may not fit."""
+    by_row = [each.name for each in call.operands if each.by_row and each.name in call.tensors]
+    rows: Any = ...
+    if by_row:
+        rows = torch.linspace(0, trial.case.m - 1, min(trial.case.m, _CHECKED_ROWS), device="cuda").long()
+    few = {name: as_bits(call.tensors[name])[rows].view(call.tensors[name].dtype) for name in by_row}
+    expected = call.spec.reference(call._replace(tensors={**call.tensors, **few}), Exact())
+    problem = trial.case.problem()
     for plan in plans:
-        trial.out.fill_(math.nan)
         assert plan.artifact
-        if fault := mismatch(plan(*args, **kwargs)[rows], expected, plan.artifact, case.shape[1]):
-            raise BuildError(f"{plan.artifact.name} is wrong for {case.problem()}: {fault}")
-
-    def times(plans: Sequence[Plan], others: list[samples.Contender], rounds: int) -> list[float]:
-        return time_interleaved([*map(trial.contender, plans), *others], trial.launches, rounds)
-
-    ranked = sorted(zip(times(plans, [], 2), range(len(plans)), strict=True))
-    plans, peers = [plans[i] for _, i in ranked[:_FINALISTS]], trial.peers()
-    final = times(plans, peers, 5)
-    best = min(range(len(plans)), key=final.__getitem__)
-    theirs = min(final[len(plans) :], default=math.nan)
-    return Measured(case.m, _label(plans[best]), plans[best].schedule[:3], final[best], theirs)  # type: ignore[index]
+        for name in expected:
+            as_bits(call.tensors[name]).fill_(-1)  # NaN, in every float type
+        trial.contender(plan)(0)
+        for name, values in expected.items():
+            if fault := mismatch(call.tensors[name][rows], values, plan.artifact, getattr(problem, "k", 0)):
+                raise BuildError(f"{plan.artifact.name} is wrong for {problem}: {fault}")
 
 
-def _sample(view: View) -> torch.Tensor:
-    dtype = getattr(torch, view.dtype)
-    count = (view.span // dtype.itemsize,)
-    # Integers may be indices, and zero is the one that is always in range.
-    memory = (
-        samples.random(count, view.dtype) if dtype.is_floating_point else torch.zeros(count, dtype=dtype, device="cuda")
-    )
-    return memory.as_strided(view.shape, view.strides)
-
-
-def _measure_custom(kernels: Kernels, case: CustomCase) -> Measured:
-    """A user's kernel has no reference, so its variants must agree with each other."""
-    parameters = case.signature.parameters
-    start = [_sample(each) if isinstance(each, View) else each for each in case.arguments()]
-    kernels.plan("run", case.name, *start)  # explains a miss
-    plans, runs = kernels.plans("run", case.name, *start), []
+def _check_against_each_other(plans: Sequence[Plan], trial: Trial, call: Call[Any, Tensor]) -> None:
+    """For a user's kernel, which has no reference."""
+    written = [call.tensors[each.name] for each in call.operands if each.written]
+    start, first = [tensor.clone() for tensor in written], None
     for plan in plans:
-        runs.append(
-            [each.clone() if parameter.written else each for each, parameter in zip(start, parameters, strict=True)]
-        )
-        plan(case.name, *runs[-1])
+        for tensor, values in zip(written, start, strict=True):
+            tensor.copy_(values)
+        trial.contender(plan)(0)
+        first = first or [tensor.clone() for tensor in written]
         try:
-            torch.testing.assert_close(runs[-1], runs[0], rtol=1e-2, atol=1e-2, equal_nan=True)
+            torch.testing.assert_close(written, first, rtol=1e-2, atol=1e-2, equal_nan=True)
         except AssertionError as error:
-            raise BuildError(
-                f"{_label(plan)} and {_label(plans[0])} differ for this {case.problem()}: {error}"
-            ) from error
-    contenders = [lambda _, plan=plan: plan(case.name, *runs[0]) for plan in plans]
-    time, best = min(zip(time_interleaved(contenders, launches_for(20), 7), range(len(plans)), strict=True))
-    return Measured(case.m, _label(plans[best]), (1, 1, 1), time, math.nan)
+            problem = trial.case.problem()
+            raise BuildError(f"{_label(plan)} and {_label(plans[0])} differ for this {problem}: {error}") from error
+
+
+def _measure(kernels: Kernels, case: Case) -> Measured:
+    trial = Trial(case)
+    plans = _candidates(kernels, trial)
+    call = passed_by(case.workload.op, trial.positional(), trial.keywords()).named(kernels.catalog)
+    check = _check_against_reference if call.spec.has_reference else _check_against_each_other
+    check(plans, trial, call)
+
+    screening = time_interleaved([*map(trial.contender, plans)], trial.launches, rounds=2)
+    finalists = sorted(plans, key=lambda plan: screening[plans.index(plan)])[:_FINALISTS]
+    times = time_interleaved([*map(trial.contender, finalists), *trial.peers()], trial.launches, rounds=5)
+    ours, theirs = times[: len(finalists)], times[len(finalists) :]
+    winner = finalists[ours.index(min(ours))]
+    schedule = winner.schedule or Schedule()
+    cluster = schedule.cluster_m, schedule.cluster_n, schedule.split
+    return Measured(case.problem().tuning_m, _label(winner), cluster, min(ours), min(theirs, default=math.nan))
 
 
 @torch.inference_mode()
-def tune(
-    kernels: Kernels, cases: Sequence[Case | CustomCase], folder: Path, again: bool, progress: Progress
-) -> tuple[Path, int]:
+def tune(kernels: Kernels, cases: Sequence[Case], folder: Path, again: bool, progress: Progress) -> tuple[Path, int]:
     """Saves after each case, and skips those already done, so it can be stopped and resumed."""
     gpu = kernels.device().name
     path = tuning_files.path_for(gpu, folder)
     table = tuning_files.read(path) if path.exists() else Table(tuning_files.FORMAT_VERSION, gpu)
     labels = {artifact.name.rpartition("/")[2] for artifact in kernels.find()}
     done = {(key, row.m) for key, rows in table.problems.items() for row in rows if row.variant in labels}
-    wanted = {(case.problem().tuning_key, case.m): case for case in cases}
+    wanted = {(case.problem().tuning_key, case.problem().tuning_m): case for case in cases}
     pending = {place: case for place, case in wanted.items() if again or place not in done}
     for count, ((key, m), case) in enumerate(pending.items(), 1):
-        measured = _measure_custom(kernels, case) if isinstance(case, CustomCase) else _measure(kernels, case)
+        measured = _measure(kernels, case)
         table.problems[key] = [*(row for row in table.problems.get(key, []) if row.m != m), measured]
         tuning_files.write(path, table)
         progress(count, len(pending), f"{key}, M = {m}: {measured.microseconds:.1f} µs")

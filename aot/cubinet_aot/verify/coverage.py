@@ -4,11 +4,12 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct, field
 
-from cubinet.errors import NoKernelError
+from cubinet.errors import ArgumentError, NoKernelError
 from cubinet.format.bundle import Catalog
 from cubinet.selection.device import Device
+from cubinet.selection.explanation import explain_miss
 from cubinet.selection.selector import Selector
-from cubinet_aot.manifest.workload import Layer, joined
+from cubinet_aot.manifest.workload import Case, Layer, joined
 
 
 class Span(Struct):
@@ -26,7 +27,7 @@ class Gap(Struct):
 
     workload: str
     op: str
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     dtype: str
     arch: str
     m: list[Span]
@@ -47,16 +48,28 @@ def hardest(run: range) -> int:
     return min(run.start | 1, run[-1])
 
 
+def _miss(selector: Selector, case: Case, device: Device) -> str | None:
+    try:
+        problem = case.problem()
+    except (ArgumentError, NoKernelError) as error:  # a user's kernel that is missing, or that takes only some M
+        return str(error)
+    return None if selector.choose(problem, device) else explain_miss(selector.catalog, problem, device)
+
+
 def _gap(selector: Selector, layer: Layer, device: Device) -> Gap | None:
-    case, missed, reason = layer.case, list[range](), ""
-    for run in (run for span in layer.spans for run in alike(span)):
-        try:
-            selector.choose(case._replace(m=hardest(run)).problem(), device)
-        except NoKernelError as error:
-            missed.append(run)
-            reason = str(error)
-    spans = [Span(each.start, each[-1]) for each in joined(missed)]
-    return Gap(case.name, case.op, case.shape, case.dtype, f"sm_{device.capability}", spans, reason) if spans else None
+    missed: list[range] = []
+    reason = None
+    for span in layer.spans:
+        for run in alike(span):
+            # The largest too, since a copy's M may be its channels, of which a kernel takes only a few.
+            misses = (_miss(selector, layer.case._replace(m=m), device) for m in sorted({hardest(run), run[-1]}))
+            if miss := next(filter(None, misses), None):
+                missed.append(run)
+                reason = miss
+    if reason is None:
+        return None
+    workload, spans = layer.case.workload, [Span(each.start, each[-1]) for each in joined(missed)]
+    return Gap(layer.case.name, workload.op, workload.shape, workload.dtype, f"sm_{device.capability}", spans, reason)
 
 
 def gaps(catalog: Catalog, layers: Sequence[Layer], devices: Iterable[Device]) -> list[Gap]:

@@ -1,10 +1,11 @@
 """A tensor without its data."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from cubinet.errors import ArgumentError
-from cubinet.format.dtypes import ITEMSIZE
+from cubinet.format.dtypes import BITS, ITEMSIZE
 from cubinet.format.schema import Operand
 
 MAX_ALIGNMENT = 16
@@ -46,6 +47,19 @@ class View(NamedTuple):
     def dense(shape: Sequence[int], dtype: str) -> "View":
         return View.of(shape, View.dense_strides(shape), dtype)
 
+    @staticmethod
+    def aligned(shape: Sequence[int], dtype: str, axis: int) -> "View":
+        """Lines along `axis`, one after another, each padded so that all are fully aligned."""
+        step = 8 * MAX_ALIGNMENT // BITS[dtype]
+        pitch = -(-shape[axis] // step) * step
+        *strides, _ = View.dense_strides([*shape[:axis], *shape[axis + 1 :], pitch])
+        strides.insert(axis, 1)
+        return View.of(shape, strides, dtype)
+
+    def transposed(self) -> "View":
+        """With its axes in reverse."""
+        return View(self.shape[::-1], self.strides[::-1], self.dtype, self.alignment)
+
     def __str__(self) -> str:
         return f"{self.dtype} {self.shape} with strides {self.strides}"
 
@@ -58,6 +72,16 @@ class View(NamedTuple):
         for extent, stride in zip(self.shape, self.strides, strict=True):
             last += (extent - 1) * stride
         return (last + 1) * ITEMSIZE[self.dtype]
+
+    @property
+    def order(self) -> list[int]:
+        """Its axes from the outermost in memory to the innermost. One that has no stride goes first."""
+        return sorted(range(len(self.shape)), key=lambda axis: -(self.strides[axis] or math.inf))
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether its elements fill its span, in whatever order."""
+        return self.span == math.prod(self.shape) * ITEMSIZE[self.dtype]
 
     def declared_as(self, layout: str) -> "View":
         """With a unit stride where the layout has one, even if that axis has a single element."""
@@ -81,29 +105,32 @@ class Access(NamedTuple):
     row: int
     column: int
     any: int
-    multiple: tuple[int, int]
+    multiple: tuple[int, int]  # powers of two that divide its rows and its columns
 
     @staticmethod
     def of(matrices: View) -> "Access":
-        (_, rows, columns), (batch, down, across), dtype, address = matrices
-        size = ITEMSIZE[dtype]
-        common = address | batch * size | MAX_ALIGNMENT
-        row, column = common | down * size, common | across * size
-        is_column_major = down == 1 or rows <= 1
-        return Access(
-            dtype,
-            row & -row if across == 1 or columns <= 1 else 0,
-            column & -column if is_column_major else 0,
-            min(size, address),
-            # Only column-major access needs a multiple of rows, so otherwise every M can share one ranker.
-            (power_of_two_in(rows) if is_column_major else 1, power_of_two_in(columns)),
-        )
+        """For a view of three axes: batch, rows and columns."""
+        _, rows, columns = matrices.shape
+        by_batch, by_row, by_column = matrices.strides
+        size = ITEMSIZE[matrices.dtype]
+        is_row_major, is_column_major = by_column == 1 or columns <= 1, by_row == 1 or rows <= 1
+        # The lowest bit that is set in the address or in any stride between lines.
+        common = matrices.alignment | by_batch * size
+        row = power_of_two_in(common | by_row * size) if is_row_major else 0
+        column = power_of_two_in(common | by_column * size) if is_column_major else 0
+        # Only column-major access needs a multiple of rows, so otherwise every M can share one ranker.
+        multiple = power_of_two_in(rows) if is_column_major else 1, power_of_two_in(columns)
+        return Access(matrices.dtype, row, column, min(size, matrices.alignment), multiple)
+
+    def under(self, layout: str) -> int:
+        """The alignment that it offers under a layout."""
+        return {"row": self.row, "column": self.column, "any": self.any}[layout]
 
     def refusal(self, name: str, operand: Operand) -> str | None:
         """Why this tensor is not what `operand` accepts, if so."""
         if self.dtype != operand.dtype:
             return f"it needs {name} in {operand.dtype}, and the call's is {self.dtype}"
-        if not (offered := getattr(self, operand.layout)):
+        if not (offered := self.under(operand.layout)):
             return f"it needs {name} {operand.layout}-major, and the call's is not"
         if offered < operand.alignment:
             return misaligned(name, operand.alignment, offered)

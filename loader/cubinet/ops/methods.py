@@ -1,34 +1,47 @@
-"""The signatures of the operations. Running, planning and inspecting a call all go through them."""
+"""The operations as users call them. Running, planning and inspecting a call all go through these signatures."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cubinet.errors import ArgumentError
-from cubinet.ops.copy.problem import CopyProblem
-from cubinet.ops.gemm import spec as gemm_calls
-from cubinet.ops.scaled_gemm import spec as quantized_calls
+from cubinet.format.view import View
+from cubinet.ops.copy.spec import COPY
+from cubinet.ops.gated_linear.spec import GATED_LINEAR
+from cubinet.ops.gemm.spec import GEMM
+from cubinet.ops.grouped_gemm.spec import GROUPED_GEMM
+from cubinet.ops.linear.spec import LINEAR
+from cubinet.ops.run.spec import RUN
+from cubinet.ops.scaled_gemm.spec import SCALED_GEMM
+from cubinet.ops.spec import Call, Definitions, Given, Number, Spec
+from cubinet.ops.workload import Workload
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype
 
-    from cubinet.selection.problem import Problem
-
-DESCRIBERS: dict[str, Callable[..., Problem]] = {
-    "gemm": gemm_calls.gemm,
-    "linear": gemm_calls.linear,
-    "gated_linear": gemm_calls.gated_linear,
-    "scaled_gemm": quantized_calls.scaled_gemm,
-    "grouped_gemm": quantized_calls.grouped_gemm,
-    "copy": CopyProblem,
+SPECS: dict[str, Spec[Any]] = {
+    spec.name: spec for spec in (GEMM, LINEAR, GATED_LINEAR, SCALED_GEMM, GROUPED_GEMM, COPY, RUN)
 }
+
+_SYMBOLS = ("SymInt", "SymFloat")  # what `torch.export` passes for a number that may change
 
 
 class Operations:
-    def launch(self, op: str, tensors: Sequence[Any], options: tuple[Any, ...], scalars: Sequence[Any] = ()) -> Any:
-        """`tensors` start with `out`. `options` shape the plan; `scalars` may change with every launch."""
+    """Each method launches on the current stream of its tensors' GPU, and does not wait for it.
+
+    All of them raise:
+        ArgumentError: the call itself is wrong, or autograd would record it.
+        NoKernelError: no artifact serves it. The message has the manifest entry that would.
+        BundleError: the chosen artifact's files are damaged or missing.
+        LaunchError: CUDA refused the launch.
+    """
+
+    def _launch(
+        self, spec: Spec[Any], tensors: Sequence[Any], options: Given, scalars: Sequence[Number] = ()
+    ) -> Tensor:
+        """`tensors` are in the spec's order. `options` shape the plan; `scalars` may change with every launch."""
         raise NotImplementedError
 
     def gemm(
@@ -41,33 +54,46 @@ class Operations:
         accumulator: dtype | str | None = None,
         tf32: bool = False,
         epilogue: str | None = None,
-        operands: Mapping[str, Any] | None = None,
+        operands: Mapping[str, Tensor | Number | str | None] | None = None,
     ) -> Tensor:
-        """`a @ b` for (M, K) @ (K, N), or batched (L, M, K) @ (L, K, N) where either side may be 2-D.
+        """`a @ b`, with an optional epilogue.
 
-        `epilogue` names a function in the bundle, and `operands` holds its inputs and extra outputs.
+        Args:
+            a: (M, K), or (L, M, K) for a batch.
+            b: (K, N), or (L, K, N). Either side may be 2-D while the other is a batch.
+            out: where to write the result. It may overlap no input.
+            out_dtype: the result's type; by default `out`'s, or else the inputs'.
+            accumulator: "float16" lets float16 inputs be summed in float16.
+            tf32: lets float32 inputs be rounded to TF32.
+            epilogue: the name of a function in the bundle to apply to the product.
+            operands: that function's inputs and extra outputs, by name.
+
+        Returns:
+            `out`, or a new contiguous tensor.
+
+        Example:
+            kernels.gemm(a, b, epilogue="alpha_beta", operands={"alpha": 2.0, "beta": 1.0, "C": c})
         """
         if not operands:
-            return self.launch("gemm", (out, a, b), (out_dtype, accumulator, tf32, epilogue))
+            return self._launch(GEMM, (out, a, b), (out_dtype, accumulator, tf32, epilogue))
         if not hasattr(operands, "keys"):
             raise ArgumentError(f"operands must map names to values, and is a {type(operands).__name__}")
-        options: list[Any] = [out_dtype, accumulator, tf32, epilogue]
-        tensors, scalars = [out, a, b], []
+        tensors: list[object] = [out, a, b]
+        scalars, passed = [], []
         for name in sorted(operands):
             value = operands[name]
-            if hasattr(value, "data_ptr"):
-                options.append((name, len(tensors)))
+            if isinstance(value, str):
+                passed.append((name, "choice", value))
+            elif isinstance(value, float):
+                passed.append((name, "number", ""))
+                scalars.append(value)
+            elif hasattr(value, "data_ptr"):
+                passed.append((name, "tensor", ""))
                 tensors.append(value)
-            elif isinstance(value, str):
-                options.append((name, value))
-            elif isinstance(value, Real):
-                options.append((name, None))
-                scalars.append(float(value))
             elif value is not None:
-                raise ArgumentError(
-                    f"the operand {name} must be a tensor, a number or a name, not {type(value).__name__}"
-                )
-        return self.launch("gemm", tensors, tuple(options), scalars)
+                passed.append((name, "number", ""))
+                scalars.append(1.0 * _number(value, f"the operand {name} must be a tensor, a number or a name"))
+        return self._launch(GEMM, tensors, (out_dtype, accumulator, tf32, epilogue, *passed), scalars)
 
     def linear(
         self,
@@ -79,13 +105,41 @@ class Operations:
         residual: Tensor | None = None,
         out: Tensor | None = None,
         out_dtype: dtype | str | None = None,
+        tf32: bool = False,
     ) -> Tensor:
-        """`activation(x @ weight.T + bias) + residual`, for `x` (..., K) and `weight` (N, K)."""
-        return self.launch("linear", (out, x, weight, bias, residual), (activation, out_dtype))
+        """`activation(x @ weight.T + bias) + residual`, rounded once.
+
+        Args:
+            x: (..., K).
+            weight: (N, K), as in `torch.nn.Linear`.
+            bias: (N,).
+            activation: "relu", "gelu", "gelu_tanh" or "silu".
+            residual: anything that broadcasts to the result. It may be `out` itself.
+            out: where to write the result.
+            out_dtype: the result's type; by default `out`'s, or else the inputs'.
+            tf32: lets float32 inputs be rounded to TF32.
+
+        Returns:
+            `out`, or a new contiguous tensor of shape (..., N).
+
+        Example:
+            hidden = kernels.linear(x, layer.weight, layer.bias, activation="gelu")
+        """
+        return self._launch(LINEAR, (out, x, weight, bias, residual), (activation, out_dtype, tf32))
 
     def gated_linear(self, x: Tensor, weight: Tensor, *, activation: str = "silu", out: Tensor | None = None) -> Tensor:
-        """`activation(x @ gate.T) * (x @ up.T)`, where `weight` (2I, K) holds the gate rows, then the up rows."""
-        return self.launch("gated_linear", (out, x, weight), (activation,))
+        """`activation(x @ gate.T) * (x @ up.T)`, in one launch.
+
+        Args:
+            x: (..., K).
+            weight: (2I, K): the gate's rows, then the up projection's.
+            activation: "silu" or "gelu_tanh".
+            out: where to write the result.
+
+        Returns:
+            `out`, or a new contiguous tensor of shape (..., I).
+        """
+        return self._launch(GATED_LINEAR, (out, x, weight), (activation,))
 
     def scaled_gemm(
         self,
@@ -99,11 +153,22 @@ class Operations:
         out_dtype: dtype | str | None = None,
         fast_accumulate: bool = False,
     ) -> Tensor:
-        """FP8 or INT8 `a @ b` with float32 scales, plus `bias`. The result is bfloat16 unless told otherwise.
+        """FP8 or INT8 `a @ b`, times its scales, plus `bias`.
 
-        Each scale is one value, or (M, 1) and (1, N); or they are (M, K/128) and (K/128, N/128), rounded up.
+        Args:
+            a: (M, K), best row-major.
+            b: (K, N), best column-major.
+            scale_a: float32; one value, (M, 1), or for blocks (M, K/128), rounded up.
+            scale_b: float32; one value, (1, N), or for blocks (K/128, N/128), rounded up.
+            bias: (N,), in the result's type.
+            out: where to write the result.
+            out_dtype: the result's type; by default `out`'s, or else bfloat16.
+            fast_accumulate: lets FP8 sums stay in the tensor cores' shorter accumulator.
+
+        Returns:
+            `out`, or a new contiguous tensor of shape (M, N).
         """
-        return self.launch("scaled_gemm", (out, a, b, scale_a, scale_b, bias), (out_dtype, fast_accumulate))
+        return self._launch(SCALED_GEMM, (out, a, b, scale_a, scale_b, bias), (out_dtype, fast_accumulate))
 
     def grouped_gemm(
         self,
@@ -115,53 +180,112 @@ class Operations:
         scale_b: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        """Rows `offsets[e - 1]:offsets[e]` of `a` (T, K) times `b[e]`, for `b` (E, K, N). Later rows are zero.
+        """Rows `offsets[e - 1]:offsets[e]` of `a` times `b[e]`. Rows past the last offset are zero.
 
-        `offsets` is int32, and read on the device. FP8 takes block scales (T, K/128) and (E, K/128, N/128).
+        Args:
+            a: (T, K).
+            b: (E, K, N).
+            offsets: (E,) in int32: where each group's rows end. They are read on the device.
+            scale_a: for FP8, the float32 block scales (T, K/128).
+            scale_b: for FP8, the float32 block scales (E, K/128, N/128).
+            out: where to write the result.
+
+        Returns:
+            `out`, or a new contiguous tensor of shape (T, N).
         """
-        return self.launch("grouped_gemm", (out, a, b, scale_a, scale_b, offsets), ())
+        return self._launch(GROUPED_GEMM, (out, a, b, offsets, scale_a, scale_b), ())
 
     def copy(
-        self, src: Tensor, *, out: Tensor | None = None, out_dtype: dtype | str | None = None, pad: float | None = None
+        self, src: Tensor, *, out: Tensor | None = None, out_dtype: dtype | str | None = None, pad: Number | None = None
     ) -> Tensor:
-        """Any strided copy; without `out`, to a contiguous result.
+        """Any strided copy or cast.
 
-        With `pad`, `out` may be larger: `src` goes at index 0 and the rest is filled.
+        Args:
+            src: any view, of up to 8 axes that cannot be merged.
+            out: where to write, with any strides.
+            out_dtype: the type to cast to; by default `out`'s, or else `src`'s.
+            pad: lets `out` be larger. `src` goes at index 0, and the rest gets this value.
+
+        Returns:
+            `out`, or a new contiguous tensor.
+
+        Example:
+            channels_last = kernels.copy(images.permute(0, 2, 3, 1))
         """
-        return self.launch("copy", (out, src), (out_dtype, pad if pad is None else _exactly(pad)))
+        return self._launch(COPY, (out, src), (out_dtype, pad if pad is None else as_key(pad)))
 
-    def run(self, name: str, *args: Any) -> None:
-        """A user's own kernel, with the operands that its `[[custom]]` entry declares, in that order."""
-        if not (scalars := [arg for arg in args if isinstance(arg, (int, float))]):
-            return self._without_result(self.launch("run", args, (name, ("tensor",) * len(args))))
-        kinds = tuple(
-            ["int" if isinstance(arg, int) else "float" if isinstance(arg, float) else "tensor" for arg in args]
-        )
-        tensors = [arg for arg, kind in zip(args, kinds, strict=True) if kind == "tensor"]
-        return self._without_result(self.launch("run", tensors, (name, kinds), scalars))
+    def run(self, name: str, *args: Tensor | Number) -> None:
+        """Launch a user's own kernel.
 
-    def _without_result(self, launched: Any) -> Any:
-        return None
-
-
-class Call(NamedTuple):
-    op: str
-    tensors: Sequence[Any]
-    options: tuple[Any, ...]
-
-
-class Recorder(Operations):
-    """Its operations return the call in place of making it."""
-
-    def launch(self, op: str, tensors: Sequence[Any], options: tuple[Any, ...], scalars: Sequence[Any] = ()) -> Call:
-        return Call(op, tensors, options)
-
-    def _without_result(self, launched: Any) -> Any:
-        return launched
+        Args:
+            name: that of its `[[custom]]` entry.
+            *args: the operands that the entry declares, in that order.
+        """
+        tensors: list[object] = []
+        scalars: list[Any] = []
+        kinds = []
+        for arg in args:
+            if isinstance(arg, (int, float)) or type(arg).__name__ in _SYMBOLS:
+                scalars.append(arg)
+                kinds.append("float" if isinstance(arg, float) or type(arg).__name__ == "SymFloat" else "int")
+            else:
+                tensors.append(arg)
+                kinds.append("tensor")
+        self._launch(RUN, tensors, (name, tuple(kinds)), scalars)
 
 
-def _exactly(pad: object) -> int | str:
-    """As keys, floats will not do: -0.0 equals 0.0, and NaN equals nothing."""
-    if not isinstance(pad, Real):
-        raise ArgumentError(f"pad must be a number, not {type(pad).__name__}")
-    return int(pad) if isinstance(pad, Integral) else float(pad).hex()
+class Passed(NamedTuple):
+    """What a method passed on, not yet checked."""
+
+    spec: Spec[Any]
+    tensors: Sequence[Any]  # whatever the caller gave for them
+    options: Given
+    scalars: Sequence[Number]
+
+    def named(self, definitions: Definitions) -> Call[Any, Any]:
+        return self.spec.call(self.tensors, self.options, self.scalars, definitions)
+
+
+class _Recorder(Operations):
+    passed: Passed
+
+    def _launch(self, spec: Spec[Any], tensors: Sequence[Any], options: Given, scalars: Sequence[Number] = ()) -> Any:
+        self.passed = Passed(spec, tensors, options, scalars)
+
+
+def spec_named(op: object) -> Spec[Any]:
+    if not isinstance(op, str) or op not in SPECS:
+        raise ArgumentError(f"op must be one of {', '.join(SPECS)}, not {op!r}")
+    return SPECS[op]
+
+
+def passed_by(op: str, args: Sequence[object], kwargs: Mapping[str, object]) -> Passed:
+    """What the method `op` makes of these arguments, without launching."""
+    recorder = _Recorder()
+    try:
+        getattr(recorder, spec_named(op).name)(*args, **kwargs)
+    except TypeError as error:
+        raise ArgumentError(str(error)) from error
+    return recorder.passed
+
+
+def workload_call(workload: Workload, m: int, definitions: Definitions) -> Call[Any, View]:
+    """The call that a workload stands for at this M."""
+    example = spec_named(workload.op).example(workload, m, definitions)
+    return passed_by(workload.op, example.positional, example.keywords).named(definitions)
+
+
+def _number(value: Any, refusal: str) -> Number:
+    """A Python number for one of NumPy's. A tracer's symbol stays one."""
+    if type(value).__name__ in _SYMBOLS:
+        return value
+    if not isinstance(value, Real):
+        raise ArgumentError(f"{refusal}, not {type(value).__name__}")
+    return int(value) if isinstance(value, Integral) else float(value)
+
+
+def as_key(pad: Number) -> Number | str:
+    """A plan is found by its options, and as a key NaN equals nothing while -0.0 equals 0.0. Those become text."""
+    if not isinstance(pad, (int, float)):
+        pad = _number(pad, "pad must be a number")
+    return repr(float(pad)) if isinstance(pad, float) and (pad == 0 or pad != pad) else pad

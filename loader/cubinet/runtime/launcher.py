@@ -1,103 +1,96 @@
-"""Runs calls. All that does not depend on an address is done once, and kept as a launch."""
+"""Runs calls. All that does not depend on an address is done once, and kept."""
 
 from __future__ import annotations
 
-import importlib
-import itertools
 import threading
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
-from typing import Any, NoReturn
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
 from cubinet.errors import ArgumentError
-from cubinet.ops.methods import DESCRIBERS, Call, Operations
-from cubinet.ops.run.problem import CustomProblem
-from cubinet.selection.device import Device
-from cubinet.selection.problem import Choice, Problem, tensor_names
-from cubinet.selection.selector import Selector
-from cubinet.torch.tensors import gpu_of, views_of
+from cubinet.format.bundle import Catalog
+from cubinet.format.view import View
+from cubinet.ops.methods import Operations, Passed
+from cubinet.ops.spec import Call, Given, Number, Spec
+from cubinet.runtime.counts import Tally
+from cubinet.selection.problem import Problem
 
-MAX_LAUNCHES = 8192
-_MOST_ALIKE = 8  # launches under one key
-LAUNCHERS: weakref.WeakValueDictionary[str, Launcher] = weakref.WeakValueDictionary()
-_handles = itertools.count()
-Launch = Callable[[Sequence[Any], Sequence[Any]], Any]  # returns `out`, or None for tensors unlike its own
+if TYPE_CHECKING:
+    from cubinet.runtime.adapter import Adapter, Bound, Tensor
 
-
-@cache
-def late(module: str) -> Any:
-    """Imports a module that needs torch or `tvm_ffi`, which touches CUDA and so would break a later fork."""
-    return importlib.import_module(f"cubinet.{module}")
+MAX_CACHED = 8192  # keys
+_MOST_ALIKE = 16  # bound calls under one key
 
 
-def _traced(
-    self: Launcher, op: str, tensors: Sequence[Any], options: tuple[Any, ...], scalars: Sequence[Any] = ()
-) -> Any:
-    from cubinet.torch import operators as torch_ops
-
-    return torch_ops.traced(self.handle, op, tensors, options, scalars)
+class Cached(NamedTuple):
+    run: Bound
+    tally: Tally
 
 
 class Launcher(Operations):
-    """`handle` names it in a compiled graph."""
+    """What a loader and a plan share. `name` is how a traced graph finds it again, in this process or another."""
 
-    def __init__(self, selector: Selector) -> None:
-        self._selector, self.catalog, self.handle = selector, selector.catalog, f"kernels{next(_handles)}"
-        self._launches: dict[tuple[Any, ...], tuple[tuple[Launch, list[int]], ...]] = {}
+    def __init__(self, name: str, catalog: Catalog, adapter: Callable[[], Adapter]) -> None:
+        self.name, self.catalog, self._adapter = name, catalog, adapter
+        self._cache: dict[Hashable, tuple[Cached, ...]] = {}
         self._lock = threading.Lock()
-        LAUNCHERS[self.handle] = self
 
-    def __deepcopy__(self, _: object) -> Launcher:
+    def __deepcopy__(self, _: object) -> Self:
         """A copy of a model shares the kernels."""
         return self
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("open kernels cannot be pickled: save a model's state_dict, and load() in each process")
 
-    def launch(self, op: str, tensors: Sequence[Any], options: tuple[Any, ...], scalars: Sequence[Any] = ()) -> Any:
-        # The key is only cheap, not exact: each launch checks its tensors.
+    def _launch(
+        self,
+        spec: Spec[Any],
+        tensors: Sequence[Tensor],
+        options: Given,
+        scalars: Sequence[Number] = (),
+        may_be_traced: bool = True,
+    ) -> Tensor:
+        # The key is only cheap, not exact. Each bound call checks its tensors, and declines under a tracer.
+        first, second = spec.keyed_by
         try:
-            if op == "copy" or op == "run":
-                key = (op, options, tensors[-1].numel(), *map(type, tensors))
-            else:
-                key = (op, options, tensors[1].numel(), tensors[2].numel(), *map(type, tensors))
-            launches = self._launches.get(key, ())
-        except (AttributeError, IndexError, TypeError) as error:
-            self._describe(Call(op, tensors, options))  # names the argument at fault
-            raise ArgumentError(f"{op}() cannot use its arguments: {error}") from error
-        for launch, tally in launches:
-            if (out := launch(tensors, scalars)) is not None:
-                tally[0] += 1
+            key = (spec, options, tensors[first].numel(), tensors[second].numel())
+            candidates = self._cache.get(key, ())
+        except (AttributeError, IndexError, TypeError):
+            key, candidates = None, ()  # a wrong argument, or a tracer's symbols
+        for run, tally in candidates:
+            if (out := run(tensors, scalars)) is not None:
+                tally.calls += 1
                 return out
-        call = Call(op, tensors, options)
-        problem = self._describe(call)
-        candidates, tally = self._bind(call, problem, gpu_of(tensors, problem, real=True))
-        for launch in candidates:
-            if (out := launch(tensors, scalars)) is not None:
-                break
-        tally[0] += 1
+        passed = Passed(spec, tensors, options, scalars)
+        if may_be_traced and self._adapter().is_tracing():
+            return self._adapter().record(self.name, passed)
+        return self._launch_first(key, passed)
+
+    def _launch_first(self, key: Hashable, passed: Passed) -> Tensor:
+        call, problem = self._describe(passed)
+        gpu = self._adapter().gpu_to_launch_on(call.tensors)
+        if key is None:
+            raise ArgumentError(f"{passed.spec.name}() cannot use the options {passed.options}")
+        cached = self._bind(call, problem, gpu)
+        out = cached.run(passed.tensors, passed.scalars)
+        cached.tally.calls += 1
         with self._lock:
-            self._launches.pop(key, None)
-            if len(self._launches) >= MAX_LAUNCHES:
-                del self._launches[next(iter(self._launches))]
-            self._launches[key] = ((launch, tally), *launches[: _MOST_ALIKE - 1])
+            others = self._cache.pop(key, ())
+            if len(self._cache) >= MAX_CACHED:
+                del self._cache[next(iter(self._cache))]
+            self._cache[key] = (cached, *others[: _MOST_ALIKE - 1])
         return out
 
-    # Dynamo traces this function in its place, so eager calls need not ask whether they are being traced.
-    launch._torchdynamo_inline = _traced  # type: ignore[attr-defined]
+    def _describe(self, passed: Passed) -> tuple[Call[Any, Tensor], Problem]:
+        call = passed.named(self.catalog)
+        views = {
+            name: tensor if isinstance(tensor, View) else self._adapter().view_of(tensor, name)
+            for name, tensor in call.tensors.items()
+        }
+        return call, call.spec.problem(views, call.options)
 
-    def _describe(self, call: Call) -> Problem:
-        if call.op == "run":
-            signature = self.catalog.signature(call.options[0])
-            names = [each.name for each in signature.tensors] + ["an argument"] * len(call.tensors)
-            return CustomProblem(views_of(call.tensors, names[: len(call.tensors)]), call.options, signature)
-        views = views_of(call.tensors, tensor_names(call.op, call.options))
-        return DESCRIBERS[call.op](views, call.options, self.catalog.epilogues)
-
-    def _bind(self, call: Call, problem: Problem, gpu: int | None) -> tuple[Iterator[Launch], list[int]]:
-        """Launches to try in turn, and the count to add to for each call."""
+    def _bind(self, call: Call[Any, Tensor], problem: Problem, gpu: int) -> Cached:
         raise NotImplementedError
 
-    def _choose(self, problem: Problem, device: Device) -> Choice | None:
-        return None if problem.is_empty else self._selector.choose(problem, device)
+    def _forget_calls(self) -> None:
+        with self._lock:
+            self._cache.clear()

@@ -1,5 +1,6 @@
 """What selection needs to know about a GPU and its host, as plain data."""
 
+import math
 import os
 import re
 from typing import NamedTuple
@@ -7,30 +8,21 @@ from typing import NamedTuple
 from cubinet.errors import ArgumentError
 from cubinet.format.schema import Artifact
 
-OLDEST_DRIVER = {12: 12080, 13: 13000}
-# Multiprocessors, memory bytes per µs and dense 16-bit multiply-adds per µs per multiprocessor, of a
-# typical card: A100, A10, L40S, H100, B200, B300, RTX PRO 6000, GB10.
-_TYPICAL = {
-    80: (108, 1.8e6, 1.3e6),
-    86: (72, 0.5e6, 0.8e6),
-    89: (142, 0.75e6, 0.9e6),
-    90: (132, 3.1e6, 3.1e6),
-    100: (148, 7.0e6, 5.5e6),
-    103: (160, 7.0e6, 5.5e6),
-    120: (188, 1.6e6, 1.0e6),
-    121: (48, 0.25e6, 1.0e6),
-}
+OLDEST_DRIVER = {12: 12080, 13: 13000}  # by CUDA major version
+PORTABLE_CLUSTER = 8  # the most blocks in a cluster that CUDA promises on a whole GPU
 
 
 class Device(NamedTuple):
-    """`capability` is 90 for 9.0, and `driver` 12080 for CUDA 12.8."""
+    """A GPU, as selection sees it."""
 
-    capability: int
+    capability: int  # 90 for 9.0
     multiprocessors: int
-    bandwidth: float
-    rate: float
+    bandwidth: float  # bytes from memory in a µs
+    rate: float  # dense 16-bit multiply-adds in a µs, on each multiprocessor
+    shared_memory: int  # the most bytes for one block
+    largest_cluster: int = PORTABLE_CLUSTER  # in blocks; a partition of a GPU may hold fewer
     name: str = ""
-    driver: int = 13000
+    driver: int = 13000  # 12080 for CUDA 12.8
     runtimes: tuple[int, ...] = (13, 12)  # CUDA major versions whose runtime can be loaded, preferred first
     cpu: str = os.uname().machine
 
@@ -40,7 +32,8 @@ class Device(NamedTuple):
         if not (match := re.fullmatch(r"sm_?(\d{2,3})[af]?", str(arch).lower())):
             raise ArgumentError(f'arch must name a device, such as "sm_90", not {arch!r}')
         capability = int(match[1])
-        return Device(capability, *_TYPICAL.get(capability, _TYPICAL[80]))
+        # Of an unknown chip, assume no more than the smallest offers.
+        return _TYPICAL.get(capability) or _TYPICAL[80]._replace(capability=capability, shared_memory=99 * _KIB)
 
     @property
     def target(self) -> str | None:
@@ -50,8 +43,9 @@ class Device(NamedTuple):
         return {9: "sm_90a", 10: "sm_100f", 12: "sm_120f"}.get(self.capability // 10)
 
     def refusal(self, artifact: Artifact) -> str | None:
-        """Why the artifact's code cannot be loaded here, if so."""
-        toolchain, built = artifact.toolchain, int(artifact.arch.strip("sm_af"))
+        """Why the artifact cannot run here, if so."""
+        toolchain = artifact.toolchain
+        built = int(artifact.arch.strip("sm_af"))
         same_family = built // 10 == self.capability // 10 and built <= self.capability
         if not same_family or (artifact.arch.endswith("a") and built != self.capability):
             return f"it is built for {artifact.arch}, and the device is sm_{self.capability}"
@@ -62,7 +56,35 @@ class Device(NamedTuple):
         if toolchain.cuda not in self.runtimes:
             found = " and ".join(f"CUDA {major}" for major in self.runtimes) or "none from 12.8 on"
             return f"it needs the CUDA {toolchain.cuda} runtime, and this process has {found}"
+        if (needed := artifact.resources.shared_memory) > self.shared_memory:
+            return f"it needs {needed / _KIB:.0f} KiB of shared memory, and the device has {self.shared_memory // _KIB}"
+        # Only this schedule has its cluster compiled in. In the others a plan picks one that fits.
+        if artifact.design.schedule == "persistent":
+            return self.cluster_refusal(artifact.design.cluster)
         return None
+
+    def cluster_refusal(self, cluster: tuple[int, ...]) -> str | None:
+        """Why a cluster of this shape cannot run here, if so."""
+        if (blocks := math.prod(cluster)) > self.largest_cluster:
+            return f"it needs clusters of {blocks} blocks, and the device holds at most {self.largest_cluster}"
+        return None
+
+
+_KIB = 1024
+_TYPICAL = {
+    device.capability: device
+    for device in (
+        Device(80, multiprocessors=108, bandwidth=1.8e6, rate=1.3e6, shared_memory=163 * _KIB),  # A100
+        Device(86, multiprocessors=72, bandwidth=0.5e6, rate=0.8e6, shared_memory=99 * _KIB),  # A10
+        Device(87, multiprocessors=16, bandwidth=0.2e6, rate=1.3e6, shared_memory=163 * _KIB),  # Orin
+        Device(89, multiprocessors=142, bandwidth=0.75e6, rate=0.9e6, shared_memory=99 * _KIB),  # L40S
+        Device(90, multiprocessors=132, bandwidth=3.1e6, rate=3.1e6, shared_memory=227 * _KIB),  # H100
+        Device(100, multiprocessors=148, bandwidth=7.0e6, rate=5.5e6, shared_memory=227 * _KIB),  # B200
+        Device(103, multiprocessors=160, bandwidth=7.0e6, rate=5.5e6, shared_memory=227 * _KIB),  # B300
+        Device(120, multiprocessors=188, bandwidth=1.6e6, rate=1.0e6, shared_memory=99 * _KIB),  # RTX PRO 6000
+        Device(121, multiprocessors=48, bandwidth=0.25e6, rate=1.0e6, shared_memory=99 * _KIB),  # GB10
+    )
+}
 
 
 def _dotted(version: int) -> str:

@@ -1,31 +1,16 @@
-"""What selection and launching need from a problem of any kind."""
+"""What selection and launching need from a problem of any kind. Each operation supplies its own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple, Protocol, Self, TypeVar
 
-from cubinet.errors import ArgumentError
-from cubinet.format.schema import Artifact, Tuned
+from cubinet.format.schema import Artifact, Schedule, Tuned
+from cubinet.format.toml import Value
 from cubinet.format.view import View
-from cubinet.ops.overlap import overlaps_itself
 from cubinet.selection.device import Device
 
-GRAD_REFUSAL = (
-    "requires grad, and autograd cannot record this call; use torch.inference_mode() or torch.no_grad(), or detach it"
-)
-_TENSORS = {
-    "gemm": ("out", "a", "b"),
-    "linear": ("out", "x", "weight", "bias", "residual"),
-    "gated_linear": ("out", "x", "weight"),
-    "scaled_gemm": ("out", "a", "b", "scale_a", "scale_b", "bias"),
-    "grouped_gemm": ("out", "a", "b", "scale_a", "scale_b", "offsets"),
-    "copy": ("out", "src"),
-}
-
-
-def tensor_names(op: str, options: Sequence[Any] = ()) -> tuple[str, ...]:
-    """Of a call's tensors, in order. The options of `gemm` end in its operands, each tensor with its position."""
-    return (*_TENSORS[op], *[name for name, given in options[4:] if isinstance(given, int)])
+P = TypeVar("P", bound="Problem", contravariant=True)
 
 
 class Choice(NamedTuple):
@@ -33,96 +18,107 @@ class Choice(NamedTuple):
 
     cost: float
     artifact: Artifact
-    schedule: Any
+    schedule: Schedule | None
     problem: "Problem"  # the one asked for, or its alternative
     tuned: bool = False
 
+    @property
+    def cluster(self) -> tuple[int, int, int]:
+        """Blocks along M, N and K."""
+        schedule = self.schedule or Schedule()
+        return schedule.cluster_m, schedule.cluster_n, schedule.split
 
-class Arguments(NamedTuple):
-    """What an artifact's entry is called with."""
+    def runs_as(self, other: "Choice") -> bool:
+        """Whether the two differ only in what was estimated or measured."""
+        return self.artifact is other.artifact and self.schedule == other.schedule and self.problem is other.problem
 
-    tensors: Sequence[View]
-    integers: Sequence[int]
-    addresses: Sequence[int | None]  # positions among the call's tensors; None passes a null pointer
-    workspace: int = 0  # bytes; its address follows the others
+
+class Slots(NamedTuple):
+    """What an artifact's entry is called with, by the slots of its ABI."""
+
+    tensors: Mapping[str, View]
+    integers: Mapping[str, Sequence[int]]
+    addresses: Mapping[str, str]  # the call's tensor that fills each; a slot that is left out gets a null pointer
+    workspace: int = 0  # bytes
 
 
 class Repack(NamedTuple):
-    """An input that is first copied, from a view of its memory with these strides. No source means zeros."""
+    """An input that is first copied to a temporary. `source` is a view of its memory; without one, it gets zeros."""
 
-    shape: tuple[int, ...]
-    source_strides: tuple[int, ...] | None
-    strides: tuple[int, ...]
+    source: View | None
+    target: View
 
 
-class Ranker(Protocol):
+class Alternative(NamedTuple):
+    """Another form of a problem, and the bytes that repacking its inputs moves."""
+
+    problem: "Problem"
+    moved: int
+
+
+class Ranker(Protocol[P]):
     """A cost model over some artifacts on one device."""
 
-    def choices(self, problem: Any) -> list[Choice]:
+    def choices(self, problem: P) -> list[Choice]:
         """Every sensible way to run the problem."""
 
-    def best(self, problem: Any) -> Choice | None:
+    def best(self, problem: P) -> Choice | None:
         """The cheapest of `choices`, found sooner."""
 
-    def tuned(self, problem: Any, tables: Mapping[str, list[Tuned]]) -> Choice | None:
-        """What was measured to be fastest, if anything."""
+    def tuned(self, problem: P, rows: Sequence[Tuned]) -> Choice | None:
+        """What was measured to be fastest, if a row of the problem's table holds for it."""
 
 
 class Problem(ABC):
-    """`views` are the call's tensors, `out` first, with None for one that is absent."""
+    """What a call asks for, without its data. Tensors go by the names that the operation's spec gives them."""
 
-    op: str
-    group: str
+    kind: str  # of the artifacts that can serve it
+    group: str  # the part of an index that lists them
     traits: Hashable  # all that `refusals` depends on
-    views: list[View | None]
-    names: Sequence[str]
-    written: Sequence[int] = (0,)
-    may_be_out: Sequence[int] = ()  # inputs that may be exactly `out`
-    repacked: dict[int, Repack] = {}  # noqa: RUF012  (replaced, never changed)
-    zeroed: Sequence[int] = ()  # tensors that are all zeros when nothing is launched
+    views: Mapping[str, View]  # the tensors that were given, and the `out` to allocate if that was not
+    may_be_out: Collection[str] = ()  # inputs that may be exactly `out`
+    repacked: Mapping[str, Repack] = MappingProxyType({})
+    zeroed: Collection[str] = ()  # outputs that are all zeros when nothing is launched
     is_empty: bool
+
+    @property
+    @abstractmethod
+    def tuning_m(self) -> int:
+        """The extent that a tuning table's rows go by."""
+
+    @property
+    @abstractmethod
+    def tuning_key(self) -> str:
+        """All that its speed depends on, but that extent."""
 
     @abstractmethod
     def refusals(self, artifact: Artifact) -> list[str]:
         """Every constraint of the artifact that the problem breaks."""
 
     @abstractmethod
-    def ranker(self, artifacts: Sequence[Artifact], device: Device, *, batch_invariant: bool) -> "Ranker":
+    def ranker(self, artifacts: Sequence[Artifact], device: Device, *, batch_invariant: bool) -> Ranker[Self]:
         """For artifacts that accept it. It is kept, and serves every problem with the same traits."""
 
     @abstractmethod
-    def arguments(self, choice: Choice) -> Arguments: ...
+    def slots(self, choice: Choice) -> Slots:
+        """The arguments of the chosen artifact's entry."""
 
     @abstractmethod
-    def manifest_entry(self) -> dict[str, Any]:
+    def manifest_entry(self) -> dict[str, Value]:
         """The keys of a manifest entry that serves it."""
 
     @abstractmethod
     def obstacle(self, arch: str) -> str | None:
         """Why no family can be built to serve it, if so."""
 
-    def alternative(self) -> "tuple[Problem, float] | None":
-        """Another form of it that may run faster, and the bytes that repacking inputs for that moves."""
+    def alternative(self) -> Alternative | None:
+        """Another form of it that may run faster."""
         return None
 
-    def set_out(self, out: View | None, shape: tuple[int, ...], dtype: str) -> View:
-        """Check the caller's `out`, or describe the one to allocate."""
-        if out is None:
-            out = self.views[0] = View.dense(shape, dtype)
-        elif out.shape != shape:
-            raise ArgumentError(f"out has shape {out.shape}, and the result has {shape}")
-        elif out.dtype != dtype:
-            raise ArgumentError(f"out is {out.dtype}, and out_dtype is {dtype}")
-        else:
-            check_writable(out, "out")
-        return out
 
-
-def check_writable(view: View, name: str) -> None:
-    if overlaps_itself(view):
-        raise ArgumentError(f"{name} overlaps itself: its shape is {view.shape} and its strides are {view.strides}")
-
-
-def adds_alike(first: Artifact, second: Artifact) -> bool:
-    """Whether they give the same bits, whatever their tiles, as long as K is not split."""
-    return (first.family, first.precision) == (second.family, second.precision)
+def order_of_sums(artifact: Artifact) -> Hashable:
+    """Artifacts that agree on this give a row the same bits, whatever their tiles, as long as K is not split."""
+    reductions = artifact.epilogue.reductions if artifact.epilogue else ()
+    # A row's sum is added up within each warp's fragment first, so that fragment's shape decides its rounding.
+    sums_rows = any(port.kind == "column" and port.reduce == "sum" for port in reductions)
+    return artifact.family, artifact.precision, sums_rows and (artifact.design.swap, artifact.design.fragment[1])

@@ -1,73 +1,38 @@
 """Chooses an artifact: enumerate, filter, score. A pure function of problem, device and metadata."""
 
 from collections.abc import Hashable
+from operator import attrgetter
 
-from cubinet.errors import NoKernelError
 from cubinet.format.bundle import Catalog
-from cubinet.format.dtypes import copied_as
-from cubinet.format.schema import Artifact, group_name
-from cubinet.runtime.traffic import toml_table
+from cubinet.format.schema import Artifact
 from cubinet.selection.device import Device
-from cubinet.selection.problem import Choice, Problem, Ranker, adds_alike
+from cubinet.selection.problem import Choice, Problem, Ranker, order_of_sums
 
 _REPACK_LAUNCH = 2.5  # µs for each copy, on top of its bytes
-
-
-def _cost(choice: Choice) -> float:
-    return choice.cost
+_REPACK_SLOWDOWN = 1.5  # times the time that its bytes take at the memory's bandwidth
+_by_cost = attrgetter("cost")
 
 
 class Selector:
+    """Ranks a catalog's artifacts. With `batch_invariant`, only ways that give a row the same bits at any M."""
+
     def __init__(self, catalog: Catalog, *, batch_invariant: bool = False) -> None:
-        self.catalog, self.batch_invariant = catalog, batch_invariant
-        self._rankers: dict[tuple[Hashable, Device], Ranker] = {}
+        self.catalog = catalog
+        self.batch_invariant = batch_invariant
+        self._rankers: dict[tuple[Hashable, Device], Ranker[Problem]] = {}
 
-    def _ranker(self, problem: Problem, device: Device) -> Ranker:
-        if (ranker := self._rankers.get(key := (problem.traits, device))) is None:
-            group = self.catalog.group(problem.group)
-            accepting = [each for each in group if not device.refusal(each) and not problem.refusals(each)]
-            # Of two that cost the same the first wins: that for torch's own CUDA runtime, then the newer chip's.
-            accepting.sort(key=lambda each: (device.runtimes.index(each.toolchain.cuda), each.arch != device.target))
-            ranker = self._rankers[key] = problem.ranker(accepting, device, batch_invariant=self.batch_invariant)
-        return ranker
-
-    def _candidates(self, problem: Problem, device: Device, *, only_best: bool) -> list[Choice]:
-        def found(problem: Problem) -> list[Choice]:
-            ranker = self._ranker(problem, device)
-            return [best] if only_best and (best := ranker.best(problem)) else ranker.choices(problem)
-
-        direct = found(problem)
-        # An alternative only makes a served call faster; it never hides a miss.
-        if not direct or not (alternative := problem.alternative()):
-            return sorted(direct, key=_cost)
-        other, moved = alternative
-        extra = len(other.repacked) * _REPACK_LAUNCH + 1.5 * moved / device.bandwidth
-        indirect = [choice._replace(cost=choice.cost + extra) for choice in found(other)]
-        if self.batch_invariant and indirect and not adds_alike(indirect[0].artifact, direct[0].artifact):
-            # Which is cheaper depends on M.
-            direct = []
-        return sorted(direct + indirect, key=_cost)
-
-    def _tuned(self, problem: Problem, device: Device) -> Choice | None:
-        tables = self.catalog.tuning(device.name)
-        return self._ranker(problem, device).tuned(problem, tables) if tables else None
+    def choose(self, problem: Problem, device: Device) -> Choice | None:
+        """The best way to run the problem, or None if no artifact serves it."""
+        if tuned := self._tuned(problem, device):
+            return tuned
+        return min(self._candidates(problem, device, only_best=True), key=_by_cost, default=None)
 
     def choices(self, problem: Problem, device: Device) -> list[Choice]:
         """Every way to run the problem, best first."""
-        found, tuned = self._candidates(problem, device, only_best=False), self._tuned(problem, device)
-        return [tuned, *(choice for choice in found if choice[1:4] != tuned[1:4])] if tuned else found
-
-    def choose(self, problem: Problem, device: Device) -> Choice:
+        found = sorted(self._candidates(problem, device, only_best=False), key=_by_cost)
         if tuned := self._tuned(problem, device):
-            return tuned
-        if not (found := self._candidates(problem, device, only_best=True)):
-            raise NoKernelError(self._miss(problem, device))
-        return found[0]
-
-    def copies(self, dtype: str, device: Device) -> bool:
-        """Whether some artifact copies any view of this dtype."""
-        group = self.catalog.group(group_name("copy", *copied_as(dtype, dtype)))
-        return any(each.design.schedule == "elements" and not device.refusal(each) for each in group)
+            return [tuned, *(choice for choice in found if not choice.runs_as(tuned))]
+        return found
 
     def ranking(self, problem: Problem, device: Device) -> list[Choice]:
         """Each artifact's best choice, best first."""
@@ -76,53 +41,49 @@ class Selector:
             best.setdefault(choice.artifact.id, choice)
         return list(best.values())
 
-    def explain(self, problem: Problem, device: Device) -> str:
-        if problem.is_empty:
-            return f"{problem}: the result is empty, so nothing is launched"
-        if not (ranking := self.ranking(problem, device)):
-            return self._miss(problem, device)
-        best, *others = ranking
-        decider = f"the tuning table for {device.name}" if best.tuned else "the cost model"
-        lines = [f"{problem} on sm_{device.capability}", f"chosen by {decider}: {_describe(best)}"]
-        if best.problem.repacked:
-            lines.append(f"  after repacking {', '.join(problem.names[i] for i in best.problem.repacked)}")
-        if others:
-            lines += ["slower:", *(f"  {_describe(choice)}" for choice in others)]
-        ranked = {choice.artifact.id for choice in ranking}
-        rejected: dict[str, list[str]] = {}
-        for artifact, reasons in self._rejections(problem, device):
-            if artifact.id not in ranked:
-                rejected.setdefault(reasons[0], []).append(artifact.name)
-        if rejected:
-            lines.append("rejected:")
-            for reason, (name, *more) in rejected.items():
-                lines.append(f"  {name}{f' and {len(more)} more' if more else ''}: {reason}")
-        return "\n".join(lines)
+    def _ranker(self, problem: Problem, device: Device) -> Ranker[Problem]:
+        key = problem.traits, device
+        if key not in self._rankers:
 
-    def _rejections(self, problem: Problem, device: Device) -> list[tuple[Artifact, list[str]]]:
-        """Artifacts of the same operation that refuse the problem, the nearest first."""
-        found = []
-        for artifact in self.catalog.artifacts():
-            if artifact.op == problem.op:
-                reasons = [reason for reason in (device.refusal(artifact), *problem.refusals(artifact)) if reason]
-                found += [(artifact, reasons)] if reasons else []
-        return sorted(found, key=lambda pair: (pair[0].group != problem.group, len(pair[1])))
+            def preference(artifact: Artifact) -> tuple[int, bool]:
+                """Of two that cost the same: that for torch's own CUDA runtime, then the newer chip's."""
+                return device.runtimes.index(artifact.toolchain.cuda), artifact.arch != device.target
 
-    def _miss(self, problem: Problem, device: Device) -> str:
-        lines = [f"no artifact serves this {problem} on sm_{device.capability}."]
-        if rejections := self._rejections(problem, device):
-            artifact, reasons = rejections[0]
-            lines.append(f"The nearest is {artifact.name}, but {'; '.join(reasons)}.")
-        if device.target is None:
-            return "\n".join([*lines, "Cubinet has no kernels for this architecture."])
-        if obstacle := problem.obstacle(device.target):
-            return "\n".join([*lines, f"No manifest can serve it: {obstacle}."])
-        entry = {"name": "missing", "arch": device.target} | problem.manifest_entry()
-        return "\n".join(
-            [*lines, "A bundle built with this manifest entry would serve it:", "", toml_table(problem.op, entry)]
-        )
+            listed = self.catalog.group(problem.group)
+            accepting = [each for each in listed if not device.refusal(each) and not problem.refusals(each)]
+            accepting.sort(key=preference)
+            self._rankers[key] = problem.ranker(accepting, device, batch_invariant=self.batch_invariant)
+        return self._rankers[key]
 
+    def _ranked(self, problem: Problem, device: Device, *, only_best: bool) -> list[Choice]:
+        ranker = self._ranker(problem, device)
+        if only_best and (best := ranker.best(problem)):
+            return [best]
+        return ranker.choices(problem)
 
-def _describe(choice: Choice) -> str:
-    cluster = f", in clusters of {' × '.join(map(str, choice.schedule[:3]))}" if choice.schedule else ""
-    return choice.artifact.name + cluster + f", estimated at {choice.cost:.1f} µs" * bool(choice.cost)
+    def _candidates(self, problem: Problem, device: Device, *, only_best: bool) -> list[Choice]:
+        direct = self._ranked(problem, device, only_best=only_best)
+        # An alternative only makes a served call faster; it never hides a miss.
+        if not direct or not (alternative := problem.alternative()):
+            return direct
+        repacking = len(alternative.problem.repacked) * _REPACK_LAUNCH
+        repacking += _REPACK_SLOWDOWN * alternative.moved / device.bandwidth
+        indirect = self._ranked(alternative.problem, device, only_best=only_best)
+        indirect = [choice._replace(cost=choice.cost + repacking) for choice in indirect]
+        # Which of the two is cheaper depends on M, so where they round differently only one may be used.
+        is_one_or_the_other = self.batch_invariant and indirect
+        if is_one_or_the_other and order_of_sums(indirect[0].artifact) != order_of_sums(direct[0].artifact):
+            return indirect
+        return direct + indirect
+
+    def _tuned(self, problem: Problem, device: Device) -> Choice | None:
+        tables = self.catalog.tuning(device.name)
+        if not tables or not (rows := tables.get(problem.tuning_key)):
+            return None
+        if tuned := self._ranker(problem, device).tuned(problem, rows):
+            return tuned
+        # The tuner also times an alternative that costs nothing to set up, such as a copy in wider elements.
+        alternative = problem.alternative()
+        if alternative and not alternative.moved:
+            return self._ranker(alternative.problem, device).tuned(alternative.problem, rows)
+        return None

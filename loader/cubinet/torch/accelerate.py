@@ -1,74 +1,147 @@
-"""Sends a model's linear layers through a bundle."""
+"""Sends a model's linear layers through a bundle, on the calls where that computes what the layer itself would."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from torch.nn import Linear, Module, Parameter
+from torch.nn.utils.parametrize import is_parametrized
 
 from cubinet.errors import ArgumentError
+from cubinet.format.dtypes import dtype_name
 from cubinet.format.view import View
-from cubinet.kernels import Kernels
-from cubinet.torch.tensors import gpu_refusal
+from cubinet.runtime.kernels import Kernels
+from cubinet.runtime.layers import Acceleration
+from cubinet.torch import gpu, private
+from cubinet.torch.precision import allows_tf32, keeps_up_with_tf32
+from cubinet.torch.tensors import kernel_refusal
 
 _PROBES = (1, 3)  # rows: what an artifact accepts can differ for one row, and for an odd number
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+# Any other class may give `F.linear` a meaning of its own. The last two are what `torch.export` traces with.
+_PLAIN = (Tensor, Parameter, type(None), private.FAKE_TENSOR(), private.FUNCTIONAL_TENSOR())
+_function_modes = private.FUNCTION_MODES()
 
 
-class Acceleration(NamedTuple):
-    """By module name: the layers taken, and why each of the others was left."""
-
-    taken: list[str]
-    left: dict[str, str]
-
-    def __str__(self) -> str:
-        summary = f"took {len(self.taken)} linear layers and left {len(self.left)}"
-        return "\n".join([summary, *(f"  {name}: {reason}" for name, reason in self.left.items())])
+class _Route(NamedTuple):
+    kernels: Kernels
+    is_transposed: bool  # the weight is stored (K, N)
+    keeps_up_with_tf32: bool
 
 
-class _Forward:
-    """Reads the layer's parameters at each call, so it follows `load_state_dict` and `to`."""
+class _Accelerated(Module):
+    """Mixed into a layer's class. A `forward` kept on the layer would tie it to itself, and its copies to it."""
 
-    def __init__(self, layer: Any, kernels: Kernels, is_transposed: bool) -> None:
-        self.layer, self.kernels, self.is_transposed = layer, kernels, is_transposed
+    _cubinet: _Route
+    _cubinet_base: type[Module]
 
-    def __call__(self, input: torch.Tensor) -> torch.Tensor:
-        layer = self.layer
-        weight, bias = layer.weight, layer.bias
-        # Training, autocast and the CPU keep the layer's own behaviour.
-        if torch.is_grad_enabled() or torch.is_autocast_enabled() or not input.is_cuda:
-            return type(layer).forward(layer, input)
-        return self.kernels.linear(input, weight.T if self.is_transposed else weight, bias)
+    def _served(self, input: Tensor) -> Tensor | None:
+        """The layer's result, or None if its own `forward` must run. Parameters are read anew for each call."""
+        route = self._cubinet
+        weight: Any = self.weight
+        bias: Any = self.bias
+        if not (reason := _reason_to_pass_back(input, weight, bias, route)):
+            if torch.is_autocast_enabled(input.device.type):
+                input = input.to(weight.dtype)
+            tf32 = weight.dtype == torch.float32 and allows_tf32()
+            try:
+                return route.kernels.linear(input, weight.T if route.is_transposed else weight, bias, tf32=tf32)
+            except ArgumentError:  # such as a tangent, or vmap; if the call is simply wrong, torch will say so
+                reason = "a kernel cannot take its arguments"
+        if not torch.compiler.is_compiling():
+            route.kernels.count_passed_back(f"linear: passed back to torch, because {reason}")
+        return None
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """For `copy` and `deepcopy`. Pickling gets as far as the kernels, which say why they cannot be."""
+        return _blank, (self._cubinet_base,), self.__getstate__()
 
 
-def _reason_to_leave(layer: Any, kernels: Kernels, is_transposed: bool) -> str | None:
-    if not is_transposed and type(layer).forward is not torch.nn.Linear.forward:
+class _AcceleratedLinear(_Accelerated):
+    def forward(self, input: Tensor) -> Tensor:
+        result = self._served(input)
+        return super().forward(input) if result is None else result
+
+
+class _AcceleratedConv1D(_Accelerated):
+    def forward(self, x: Tensor) -> Tensor:
+        result = self._served(x)
+        return super().forward(x) if result is None else result
+
+
+def _is_conv1d(kind: type) -> bool:
+    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+
+
+@cache
+def _accelerated_class(base: type) -> type[_Accelerated]:
+    mixin = _AcceleratedConv1D if _is_conv1d(base) else _AcceleratedLinear
+    return type(base.__name__, (mixin, base), {"__module__": base.__module__, "_cubinet_base": base})
+
+
+def _blank(base: type) -> Module:
+    return object.__new__(_accelerated_class(base))
+
+
+def _reason_to_pass_back(input: Tensor, weight: Tensor, bias: Tensor | None, route: _Route) -> str | None:
+    if torch.is_grad_enabled():
+        return "autograd is on"
+    if type(input) not in _PLAIN or type(weight) not in _PLAIN or type(bias) not in _PLAIN or input.is_nested:
+        return "a tensor is of a class of its own"
+    if gpu.index_of(input) is None or weight.dtype not in _FLOATS:
+        return "the layer is not in floats on a GPU"
+    if torch.is_autocast_enabled(where := input.device.type) and (
+        torch.get_autocast_dtype(where) != weight.dtype or input.dtype not in _FLOATS
+    ):
+        return "autocast is to another dtype than the weights'"
+    if weight.dtype == torch.float32 and not route.keeps_up_with_tf32 and allows_tf32():
+        return "torch may use TF32, and no artifact does"
+    for mode in _function_modes():
+        if not type(mode).__module__.startswith("torch."):  # torch's own leave `F.linear` as it is
+            return "a torch function mode is on"
+    return None
+
+
+def _probe(weight: Tensor, rows: int) -> View:
+    return View.dense((rows, weight.shape[1]), dtype_name(weight.dtype))
+
+
+def _reason_to_leave(layer: Any, base: type[Module], kernels: Kernels) -> str | None:
+    if not _is_conv1d(base) and base.forward is not Linear.forward:
         return "its class has a forward of its own"
-    if "forward" in vars(layer) and not isinstance(layer.forward, _Forward):
+    if "forward" in vars(layer):
         return "its forward was already replaced"
-    if refusal := gpu_refusal("its weight", layer.weight):
+    if is_parametrized(layer):
+        return "it is parametrized"
+    if type(layer.weight) not in _PLAIN:
+        return f"its weight is a {type(layer.weight).__name__}, which may compute in its own way"
+    if refusal := kernel_refusal("its weight", layer.weight):
         return refusal
-    weight = layer.weight.T if is_transposed else layer.weight
+    weight = layer.weight.T if _is_conv1d(base) else layer.weight
     try:
         for rows in _PROBES:
-            call = (
-                "linear",
-                View.dense((rows, weight.shape[1]), str(weight.dtype).removeprefix("torch.")),
-                weight,
-                layer.bias,
-            )
-            if not kernels.find(*call):
-                return kernels.explain(*call)
+            if not kernels.find("linear", _probe(weight, rows), weight, layer.bias):
+                return kernels.explain("linear", _probe(weight, rows), weight, layer.bias)
     except ArgumentError as error:
         return str(error)
     return None
 
 
-def accelerate(model: torch.nn.Module, kernels: Kernels) -> Acceleration:
+def accelerate(model: Module, kernels: Kernels) -> Acceleration:
     report = Acceleration([], {})
     for name, layer in model.named_modules():
-        is_conv1d = type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers.")
-        if is_conv1d or isinstance(layer, torch.nn.Linear):
-            if reason := _reason_to_leave(layer, kernels, is_conv1d):
-                report.left[name] = reason
-            else:
-                layer.forward = _Forward(layer, kernels, is_conv1d)
-                report.taken.append(name)
+        # A layer that was accelerated before, and parametrized since, keeps the class that it has.
+        base = vars(type(layer)).get("_cubinet_base", type(layer))
+        if not (_is_conv1d(base) or issubclass(base, Linear)):
+            continue
+        if reason := _reason_to_leave(layer, base, kernels):
+            report.left[name] = reason
+            continue
+        weight: Any = layer.weight.T if _is_conv1d(base) else layer.weight
+        bias: Any = layer.bias
+        has_tf32 = weight.dtype == torch.float32 and keeps_up_with_tf32(kernels, _probe(weight, 3), weight, bias)
+        layer.__class__ = _accelerated_class(base)
+        vars(layer)["_cubinet"] = _Route(kernels, _is_conv1d(base), has_tf32 or kernels.batch_invariant)
+        report.taken.append(name)
     return report

@@ -1,63 +1,85 @@
-"""Asks torch and the driver about this machine's GPUs."""
+"""This machine's GPUs, as torch and the driver describe them."""
 
-import ctypes
 import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
 from cubinet.errors import ArgumentError
+from cubinet.runtime import driver
 from cubinet.selection.device import OLDEST_DRIVER, Device
+from cubinet.torch import private
 
 _ACHIEVABLE = 0.92  # of the memory's rated bandwidth
 
 
-def _ask_driver(function: str) -> int:
-    """By ctypes, because cuda-bindings takes tens of milliseconds to look up all of the driver's functions."""
-    answer = ctypes.c_uint64()
-    getattr(ctypes.CDLL("libcuda.so.1"), function)(ctypes.byref(answer))
-    return answer.value
+def index_of(tensor: torch.Tensor) -> int | None:
+    """The GPU that a tensor is on, if any."""
+    return tensor.get_device() if tensor.is_cuda else None
+
+
+def switched_to(index: int) -> AbstractContextManager[object]:
+    """Makes a GPU current for a while. Unlike an entry's own switch, it makes no context on the one it returns to."""
+    return torch.cuda.device(index)
 
 
 class _Thread(threading.local):
-    """Set up once in each thread that launches."""
+    """Set up in each thread when it first launches on a GPU."""
 
-    def __init__(self) -> None:
-        # A new thread has no CUDA context, and an entry that describes a tensor without one aborts.
-        if not _ask_driver("cuCtxGetCurrent"):
-            torch.cuda.set_device(torch.cuda.current_device())
-        self.current_stream = torch._C._cuda_getCurrentRawStream
-
-
-this_thread = cache(_Thread)
+    def __init__(self, index: int) -> None:
+        with switched_to(index):
+            # A new thread has no context even on its current GPU, and an entry that describes a tensor needs one.
+            if not driver.has_context():
+                torch.cuda.set_device(index)
+        self.current_stream: Callable[[int], int] = private.CURRENT_STREAM()
 
 
-def _has_runtime(major: int) -> bool:
-    version = ctypes.c_int()
-    try:
-        ctypes.CDLL(f"libcudart.so.{major}").cudaRuntimeGetVersion(ctypes.byref(version))
-    except OSError:
-        return False
-    return version.value >= OLDEST_DRIVER[major]
+class Context(NamedTuple):
+    """What a bound call uses of its GPU."""
 
-
-def describe_gpu(index: int | None) -> Device:
-    """None means the current one."""
-    if index is None or not torch.cuda.is_initialized():
-        if not torch.cuda.is_available():
-            raise ArgumentError('there is no GPU here; to ask about one, name it, as in arch="sm_90"')
-        index = torch.cuda.current_device() if index is None else index
-    return _describe_gpu(index)
+    thread: _Thread
+    empty_strided: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]  # on the current GPU
+    current_gpu: Callable[[], int] | None  # None if there is only one, so that no call need ask
 
 
 @cache
-def _describe_gpu(index: int) -> Device:
-    gpu = torch.cuda.get_device_properties(index)
+def context(index: int) -> Context:
+    private.DLPACK_EXCHANGE()
+    current_gpu = private.CURRENT_GPU() if torch.cuda.device_count() > 1 else None
+    return Context(_Thread(index), private.EMPTY_STRIDED(), current_gpu)
+
+
+def prepare_thread() -> None:
+    """Give this thread a context on the current GPU."""
+    context(torch.cuda.current_device()).thread.current_stream  # noqa: B018  (the first use in a thread sets it up)
+
+
+def device(gpu: int | None) -> Device:
+    """None means the current one."""
+    if gpu is None or not torch.cuda.is_initialized():
+        if not torch.cuda.is_available():
+            raise ArgumentError('there is no GPU here; to ask about one, name it, as in arch="sm_90"')
+        gpu = torch.cuda.current_device() if gpu is None else gpu
+    return _device(gpu)
+
+
+@cache
+def _device(index: int) -> Device:
+    properties = torch.cuda.get_device_properties(index)
+    partition = driver.partition(index)
     torch_major = int(str(torch.version.cuda).partition(".")[0])
-    return Device.typical(f"sm_{gpu.major}{gpu.minor}")._replace(
-        name=gpu.name,
-        multiprocessors=gpu.multi_processor_count,
-        bandwidth=_ACHIEVABLE * gpu.memory_clock_rate * gpu.memory_bus_width / 4000,
-        driver=_ask_driver("cuDriverGetVersion"),
-        runtimes=tuple(filter(_has_runtime, sorted(OLDEST_DRIVER, key=lambda major: major != torch_major))),
+    runtimes = sorted(OLDEST_DRIVER, key=lambda major: major != torch_major)
+    # kHz × bits × 2 transfers in a cycle, in bytes for each µs.
+    rated_bandwidth = properties.memory_clock_rate * properties.memory_bus_width / 4000
+    return Device.typical(f"sm_{properties.major}{properties.minor}")._replace(
+        name=properties.name,
+        multiprocessors=partition.multiprocessors,
+        largest_cluster=partition.largest_cluster,
+        shared_memory=driver.most_shared_memory(index),
+        bandwidth=_ACHIEVABLE * rated_bandwidth,
+        driver=driver.version(),
+        runtimes=tuple(filter(driver.has_runtime, runtimes)),
     )

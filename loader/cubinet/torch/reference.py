@@ -1,22 +1,19 @@
-"""Each operation in plain torch. It serves misses where that is asked for, and is the reference in float64."""
+"""The arithmetic that the specs' references run on: in float64 to check a kernel, or to stand in for one on a miss."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from cubinet.epilogue.built_in import BUILT_IN
 from cubinet.epilogue.operations import OPERATIONS
-from cubinet.format.schema import SCALE_BLOCK, Graph
-from cubinet.ops.copy.problem import CopyProblem
-from cubinet.ops.gemm import spec as gemm_calls
-from cubinet.ops.gemm.problem import LINEAR_EPILOGUES, GemmProblem
+from cubinet.format.schema import SCALE_BLOCK, Graph, Port
+from cubinet.ops.spec import Call, Number
+from cubinet.torch.precision import allows_tf32
 
-ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    **dict.fromkeys((None, "none"), lambda x: x),
-    **{name: partial(OPERATIONS[name].reference, torch) for name in gemm_calls.ACTIVATIONS},
-}
+_REDUCED_AXES = {"row": (-2,), "column": (-1,), "device_scalar": (-2, -1)}
+_HALVES = (torch.bfloat16, torch.float16)
 
 
 def scaled(matrix: Tensor, scale: Tensor | None, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -30,97 +27,106 @@ def scaled(matrix: Tensor, scale: Tensor | None, dtype: torch.dtype = torch.floa
     return matrix.to(dtype) * scale.to(dtype)
 
 
-def evaluate(graph: Graph, product: Tensor, operands: Mapping[str, Any]) -> dict[str, Tensor]:
+def activated(values: Tensor, activation: str) -> Tensor:
+    return values if activation == "none" else OPERATIONS[activation].reference(torch, values)
+
+
+def evaluate(graph: Graph, product: Tensor, operands: Mapping[str, Tensor | Number | str]) -> dict[str, Tensor]:
     """An epilogue's outputs by name, `out` among them, in the product's dtype. Reductions keep their batch axis."""
-    values: list[Any] = []
     ports = {port.name: port for port in graph.ports}
-    leaves = dict(zip(("gate", "up"), product.chunk(2, -1), strict=True)) if graph.gated else {"accum": product}
-    shape = next(iter(leaves.values())).shape
+    if graph.gated:
+        gate, up = product.tensor_split(2, -1)
+        leaves, shape = {"gate": gate, "up": up}, gate.shape
+    else:
+        leaves, shape = {"accum": product}, product.shape
+
+    def as_tensor(given: Any) -> Tensor:
+        return given.to(product.dtype) if isinstance(given, Tensor) else product.new_full((), given)
+
+    values: list[Tensor] = []
     for node in graph.nodes:
-        if node.op in ("input", "literal"):
-            given = operands.get(node.text, 0.0) if node.op == "input" else float(node.text)
-            values.append(given.to(product.dtype) if isinstance(given, Tensor) else product.new_full((), given))
+        if node.op == "input":
+            values.append(as_tensor(operands.get(node.text, 0.0)))
+        elif node.op == "literal":
+            values.append(as_tensor(float(node.text)))
         elif node.op == "switch":
-            options = ports[node.text].options
-            picked = options.index(operands.get(node.text, options[0])) if options else node.text in operands
-            values.append(values[node.args[picked]])
+            values.append(values[node.args[_branch(ports[node.text], operands)]])
         elif node.op in leaves:
             values.append(leaves[node.op])
         else:
             values.append(OPERATIONS[node.op].reference(torch, *(values[arg] for arg in node.args)))
+
     outputs = {"out": values[graph.result].expand(shape)}
     for port in graph.ports:
         if port.source is not None:
             value = values[port.source].expand(shape)
-            if port.reduce:
-                value = reduced(value, port.reduce, {"row": (-2,), "column": (-1,)}.get(port.kind, (-2, -1)))
-            outputs[port.name] = value
+            outputs[port.name] = _reduced(value, port.reduce, _REDUCED_AXES[port.kind]) if port.reduce else value
     return outputs
 
 
-def reduced(value: Tensor, how: str, axes: tuple[int, ...]) -> Tensor:
-    return getattr(value, how if how == "sum" else f"a{how}")(axes, keepdim=True)
+def _branch(port: Port, operands: Mapping[str, object]) -> int:
+    """Of a switch: the option that was picked, or whether an optional operand was given."""
+    if port.options:
+        return port.options.index(str(operands.get(port.name, port.options[0])))
+    return int(port.name in operands)
 
 
-def _product(op: str, problem: GemmProblem, out: Tensor, a: Tensor, b: Tensor, named: Mapping[str, Any]) -> Tensor:
-    scales = (named.get("scale_a"), named.get("scale_b")) if op != "gemm" else (None, None)
-    if not a.is_floating_point():
-        dtype = torch.float64  # holds integer sums exactly
-    else:
-        is_bare = problem.traits.mode.epilogues[0] == "none" and a.dtype == out.dtype
-        dtype = a.dtype if is_bare else torch.float32
-    a, b = scaled(a, scales[0], dtype), scaled(b, scales[1], dtype)
-    if op != "grouped_gemm":
-        return a @ b
-    product, start = a.new_zeros(out.shape), 0
-    for group, end in enumerate(named["offsets"].tolist()):
-        rows = slice(start, start := max(start, end))
-        product[rows] = a[rows] @ b[group]
-    return product
+def _reduced(value: Tensor, how: str, axes: tuple[int, ...]) -> Tensor:
+    return getattr(value, {"sum": "sum", "max": "amax", "min": "amin"}[how])(axes, keepdim=True)
 
 
-def _gemm(op: str, problem: GemmProblem, tensors: Sequence[Any], scalars: Sequence[Any]) -> None:
-    # The first three go by position: an epilogue's operand may have any name, theirs too.
-    (out, a, b, *others), graph = tensors, problem.graph
-    named = {name: tensor for name, tensor in zip(problem.names[3:], others, strict=False) if tensor is not None}
-    named |= zip((port.name for port in graph.scalars) if graph else (), scalars, strict=True)
-    product = _product(op, problem, out, a, b.T if op.endswith("linear") else b, named)
-    activation = ACTIVATIONS.get(problem.picked.get("activation"), ACTIVATIONS[None])
-    if op == "gated_linear":
-        gate, up = product.chunk(2, -1)
-        product = activation(gate) * up
-    elif graph is None or graph.name in LINEAR_EPILOGUES:
-        product = activation(product + named["bias"] if "bias" in named else product)
-        product = product + named["residual"] if "residual" in named else product
-    else:
-        outputs = {
-            name: value.clone() for name, value in evaluate(graph, product, named | dict(problem.picked)).items()
-        }
-        for port in graph.tensors:
-            if port.source is not None:
-                value, target = outputs[port.name], named[port.name]
-                if port.reduce and value.numel() > target.numel():
-                    value = reduced(value, port.reduce, (0,))
-                target.copy_(value.reshape(target.shape))
-        product = outputs["out"]
-    if out.is_floating_point():
-        out.copy_(product)
-    else:
-        out.view(torch.int32).copy_(product.long())
+class Exact:
+    """In float64, which also holds integer sums exactly."""
+
+    torch = torch
+
+    def product(
+        self, a: Tensor, b: Tensor, scale_a: Tensor | None = None, scale_b: Tensor | None = None, *, tf32: bool = False
+    ) -> Tensor:
+        return scaled(a, scale_a) @ scaled(b, scale_b)
+
+    def activated(self, values: Tensor, activation: str) -> Tensor:
+        return activated(values, activation)
+
+    def epilogue(
+        self, graph: Graph, product: Tensor, operands: Mapping[str, Tensor | Number | str]
+    ) -> dict[str, Tensor]:
+        # An older bundle may hold an older definition of a built-in.
+        graph = BUILT_IN[graph.name].trace() if graph.name in BUILT_IN else graph
+        # An input may be `out` itself, so no output may stay a view of one.
+        outputs = {name: values.clone() for name, values in evaluate(graph, product, operands).items()}
+        for port in graph.reductions:
+            target = operands[port.name]
+            if isinstance(target, Tensor) and outputs[port.name].numel() > target.numel():
+                outputs[port.name] = _reduced(outputs[port.name], str(port.reduce), (0,))  # across the batch too
+        return outputs
 
 
-def _copy(problem: CopyProblem, out: Tensor, src: Tensor) -> None:
-    bits = out.view(getattr(torch, f"int{8 * out.element_size()}"))
-    if out.shape != src.shape:
-        bits.fill_(problem.pad >> 64 - 8 * out.element_size())
-    if out.dtype != src.dtype and out.element_size() == 1:
-        src = src.float().clamp(-torch.finfo(out.dtype).max, torch.finfo(out.dtype).max)
-    bits[tuple(map(slice, src.shape))].copy_(src.to(out.dtype).view(bits.dtype))
+class AsKernels(Exact):
+    """Sums in float32 as the kernels do, whatever precision torch's global settings would let it give up."""
+
+    def product(
+        self, a: Tensor, b: Tensor, scale_a: Tensor | None = None, scale_b: Tensor | None = None, *, tf32: bool = False
+    ) -> Tensor:
+        if a.dtype in _HALVES and a.is_cuda and b.dim() == 2 and not torch.backends.cuda.matmul.allow_fp16_accumulation:
+            rows = a.reshape(a.shape[:-1].numel(), a.shape[-1])
+            return torch.mm(rows, b, out_dtype=torch.float32).view(*a.shape[:-1], b.shape[1])
+        if not a.is_floating_point() or scale_a is not None:
+            return super().product(a, b, scale_a, scale_b)  # a scaled value may be past float32, and its product not
+        # Narrower values are exact in TF32. The setting itself is left alone, since other threads share it.
+        if a.dtype == torch.float32 and allows_tf32() and not tf32:
+            return super().product(a, b)
+        return a.float() @ b.float()
 
 
-def compute(op: str, problem: Any, tensors: Sequence[Any], scalars: Sequence[Any]) -> None:
-    """Write the call's outputs. Its arguments have been checked, and `out` is among them."""
+def run_in_torch(call: Call[Any, Tensor]) -> None:
+    """Write the outputs of a call whose arguments have been checked, and whose `out` is among them."""
     with torch.autocast("cuda", enabled=False):
-        if isinstance(problem, CopyProblem):
-            return _copy(problem, *tensors)
-        _gemm(op, problem, tensors, scalars)
+        for name, values in call.spec.reference(call, AsKernels()).items():
+            target = call.tensors[name]
+            if values.dtype == target.dtype:
+                bits = getattr(torch, f"int{8 * target.element_size()}")
+                target, values = target.view(bits), values.view(bits)
+            elif not target.is_floating_point():
+                target, values = target.view(torch.int32), values.long()  # integer sums wrap
+            target.copy_(values.reshape(target.shape))

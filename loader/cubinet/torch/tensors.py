@@ -1,33 +1,29 @@
-"""Reads what a problem needs from torch tensors, be they real, meta or fake."""
+"""Reads what a problem needs from torch's tensors, and says why a kernel cannot be given one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from functools import cache
-from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
 
 from cubinet.errors import ArgumentError
 from cubinet.format.dtypes import ITEMSIZE, dtype_name
 from cubinet.format.view import View
-from cubinet.selection.problem import Problem
+from cubinet.torch import gpu
 
 _dtype_name = cache(dtype_name)
 
 
 @cache
-def _holds_data(kind: type) -> bool:
+def _holds_data(kind: type[Tensor]) -> bool:
     """False for fake tensors and for wrappers such as DTensor, whose addresses mean nothing."""
-    import torch
-
-    return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+    return kind.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
-def views_of(tensors: Sequence[Any], names: Sequence[str]) -> list[View | None]:
-    return [None if tensor is None else _view(tensor, name) for tensor, name in zip(tensors, names, strict=True)]
-
-
-def _view(tensor: Any, name: str) -> View:
-    if isinstance(tensor, View):
-        return tensor
-    if not hasattr(tensor, "storage_offset"):
+def view_of(tensor: Tensor, name: str) -> View:
+    """Of a real, meta or fake tensor."""
+    if not isinstance(tensor, Tensor):
         raise ArgumentError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
     if (dtype := _dtype_name(tensor.dtype)) not in ITEMSIZE:
         raise ArgumentError(f"{name} is {dtype}, which is not supported; the dtypes are {', '.join(ITEMSIZE)}")
@@ -37,35 +33,58 @@ def _view(tensor: Any, name: str) -> View:
         address = tensor.data_ptr() if _holds_data(tensor.__class__) else 0
         if address % ITEMSIZE[dtype]:
             raise ArgumentError(f"{name}'s address is not a multiple of its {ITEMSIZE[dtype]}-byte elements")
-        return View.of(tensor.shape, tensor.stride(), dtype, address or tensor.storage_offset() * ITEMSIZE[dtype])
+        return View.of(tensor.shape, tensor.stride(), dtype, address or int(tensor.storage_offset()) * ITEMSIZE[dtype])
     except RuntimeError as error:
         raise ArgumentError(f"{name} must be a plain strided tensor: {error}") from error
 
 
-def gpu_of(tensors: Sequence[Any], problem: Problem, *, real: bool) -> int | None:
-    """The one GPU that the tensors are on. With `real`, they must be fit to launch on; without, None is "any"."""
-    index = first = None
-    for name, tensor in zip(problem.names, tensors, strict=False):
-        if tensor is None or (not real and not getattr(tensor, "is_cuda", False)):
+def gpu_of(tensors: Mapping[str, Tensor | View]) -> int | None:
+    """The one GPU that the tensors are on, leaving aside those that are on none."""
+    first_name = first_index = None
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor) or (index := gpu.index_of(tensor)) is None:
             continue
-        if real and (refusal := gpu_refusal(name, tensor)):
+        if first_index is None:
+            first_name, first_index = name, index
+        elif index != first_index:
+            raise ArgumentError(f"{name} is on {tensor.device}, and {first_name} is on cuda:{first_index}")
+    return first_index
+
+
+def gpu_to_launch_on(tensors: Mapping[str, Tensor]) -> int:
+    for name, tensor in tensors.items():
+        if refusal := kernel_refusal(name, tensor):
             raise ArgumentError(refusal)
-        if first is None:
-            index, first = tensor.get_device(), name
-        elif tensor.get_device() != index:
-            raise ArgumentError(f"{name} is on {tensor.device}, and {first} is on cuda:{index}")
+    index = gpu_of(tensors)
+    assert index is not None
     return index
 
 
-def gpu_refusal(name: str, tensor: Any) -> str | None:
-    """Why a kernel cannot be given this tensor, if so."""
-    if not tensor.is_cuda:
+def kernel_refusal(name: str, tensor: Tensor) -> str | None:
+    """Why a kernel cannot be given this tensor, if so. Its storage is checked on every call, by `check_storage`."""
+    if not isinstance(tensor, Tensor):
+        return f"{name} must be a torch tensor, not {type(tensor).__name__}"
+    if gpu.index_of(tensor) is None:
         return f"{name} is on {tensor.device}, and must be on a CUDA device"
-    if not (_holds_data(tensor.__class__) and _has_memory(tensor)):
+    # Some tensors claim a storage and have no memory behind it: their address is a bare offset.
+    if not _holds_data(tensor.__class__) or (tensor.data_ptr() == 0 and tensor.numel()):
         return f"{name} is a {type(tensor).__name__} with no memory of its own"
     return f"{name} is lazily negated; pass {name}.resolve_neg()" if tensor.is_neg() else None
 
 
-def _has_memory(tensor: Any) -> bool:
-    """A storage can be freed under its tensors, whose addresses are then bare offsets."""
-    return tensor.data_ptr() != tensor.storage_offset() * tensor.element_size() or tensor.numel() == 0
+def check_storage(name: str, tensor: Tensor, span: int) -> None:
+    """A storage can be shrunk or freed under its tensors, which then reach into memory that is no longer theirs."""
+    needed, held = tensor.storage_offset() * tensor.element_size() + span, tensor.untyped_storage().nbytes()
+    if span and held < needed:
+        raise ArgumentError(f"{name} needs a storage of {needed} bytes, and its own was resized to {held}")
+
+
+def check_no_derivative(name: str, tensor: Tensor) -> None:
+    """A result with no gradient, or no tangent, would count as having a derivative of zero."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ArgumentError(
+            f"{name} requires grad, and autograd cannot record this call; "
+            "use torch.inference_mode() or torch.no_grad(), or detach it"
+        )
+    if forward_ad.unpack_dual(tensor).tangent is not None:
+        raise ArgumentError(f"{name} has a forward-mode tangent, which this call cannot carry; detach it")

@@ -14,8 +14,15 @@ def cases(tmp_path):
 
 def test_cases_are_the_product_of_the_lists(cases):
     found = cases("shape = [[64, 32], [128, 32]]", "m = [8, 1, 8]", "bias = true")
-    assert [(case.shape, case.m) for case in found] == [((64, 32), 1), ((64, 32), 8), ((128, 32), 1), ((128, 32), 8)]
-    assert {(case.name, case.op, case.dtype, case.bias) for case in found} == {("w", "linear", "bfloat16", True)}
+    assert [(case.workload.shape, case.m) for case in found] == [
+        ((64, 32), 1),
+        ((64, 32), 8),
+        ((128, 32), 1),
+        ((128, 32), 8),
+    ]
+    assert {(case.name, case.workload.op, case.workload.dtype, case.workload.bias) for case in found} == {
+        ("w", "linear", "bfloat16", True)
+    }
 
 
 @pytest.mark.parametrize(

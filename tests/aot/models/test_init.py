@@ -39,7 +39,9 @@ def layers(init, project):
     def run(config, *options):
         result = init(config, *options)
         assert result.status == 0, result.err
-        return {name: case for case, *_ in workload.layers([project.manifest]) for name in case.name.split(", ")}
+        return {
+            name: case.workload for case, *_ in workload.layers([project.manifest]) for name in case.name.split(", ")
+        }
 
     return run
 

@@ -37,9 +37,9 @@ def test_one_m_stands_for_all_of_its_kind(span, shape, keys):
     kinds = coverage.alike(span)
     assert sorted(m for kind in kinds for m in kind) == list(span)
     for kind in kinds:
-        hardest = Case("", shape, coverage.hardest(kind), **keys).problem().traits
+        hardest = Case.of(shape, coverage.hardest(kind), **keys).problem().traits
         for m in kind:
-            traits = Case("", shape, m, **keys).problem().traits
+            traits = Case.of(shape, m, **keys).problem().traits
             assert traits[3:] == hardest[3:]
             for own, least in zip(traits[:3], hardest[:3], strict=True):
                 assert own[:-1] == least[:-1] and all(map(operator.ge, own.multiple, least.multiple))

@@ -9,7 +9,7 @@ from cubinet.format.schema import Axis
 from cubinet.format.view import View
 from cubinet.ops.copy.axes import merged_axes, runs
 from cubinet.ops.copy.problem import CopyProblem
-from cubinet.torch.tensors import views_of
+from cubinet.torch.tensors import view_of
 from tests.support import meta, random_view
 
 
@@ -33,10 +33,10 @@ def test_merging_widening_and_splitting_into_runs_keep_every_byte(seed):
         tensors = random_view(generator, larger, dtype), random_view(generator, kept, dtype).expand(shape)
         if 0 in larger:
             continue
-        out, source = views_of(tensors, ("out", "src"))
+        out, source = map(view_of, tensors, ("out", "src"))
         plain = zip(larger, shape, source.strides, out.strides, strict=True)
         expected = moves([Axis(extent, own, 2 * read, 2 * written) for extent, own, read, written in plain], 2)
-        problem = CopyProblem([out, source], (None, 0))
+        problem = CopyProblem({"out": out, "src": source}, pad=0)
         assert moves(problem.axes, 2) == expected, (source, out)
         seen.add(len(problem.axes) < sum(extent > 1 for extent in larger) and "merged")
         if alternative := problem.alternative():

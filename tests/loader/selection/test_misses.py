@@ -9,7 +9,8 @@ import torch
 import cubinet
 from cubinet import NoKernelError
 from cubinet.epilogue.built_in import BUILT_IN
-from tests.support import DATA, entry, gemm_entry, meta, random_view, strided, synthetic_bundle, write
+from tests.random_calls import RANDOM_CALLS
+from tests.support import DATA, entry, gemm_entry, meta, strided, synthetic_bundle, write
 
 X, BIAS, ODD = meta(256, 256), meta(256), strided((256, 256), (259, 1), 1)
 FP8, E5M2, INT8, F16, F32 = (
@@ -70,6 +71,10 @@ ON_HOPPER = {
     "grouped blocks": call(
         "grouped_gemm", FP8, FP8.T.expand(4, -1, -1), OFFSETS, scale_a=F32[:, :2], scale_b=meta(4, 2, 2).float()
     ),
+    "row-major fp8 b": call("scaled_gemm", FP8, FP8, ONE, ONE),
+    "fp8 with K = 3420": call("scaled_gemm", meta(8, 3420).to(FP8.dtype), meta(64, 3420).to(FP8.dtype).T, ONE, ONE),
+    "unaligned groups": call("grouped_gemm", ODD, meta(4, 256, 64), OFFSETS),
+    "column-major groups": call("grouped_gemm", X.T, meta(4, 256, 64), OFFSETS, out=meta(64, 256).T),
     "cast to fp8": call("copy", X, out_dtype=torch.float8_e4m3fn),
 }
 
@@ -119,16 +124,15 @@ def test_the_lines_name_a_built_in_epilogue_without_a_file(tmp_path, name):
     assert "would serve it" in text and "FILE.py" not in text
 
 
-@pytest.mark.parametrize("arch", ["sm_90", "sm_80"])
-def test_the_lines_serve_random_views(advice, arch):
-    generator = random.Random(arch)
-    for _ in range(150):
-        dtype = generator.choice([torch.bfloat16, torch.float32, torch.int8])
-        m, n, k = (generator.choice([1, 2, 7, 8, 12, 64, 100]) for _ in range(3))
-        op = "linear" if dtype == torch.int8 else generator.choice(["linear", "gated_linear"])
-        x, weight = (random_view(generator, (rows, k), dtype) for rows in (m, n if op == "linear" else 2 * n))
-        out = random_view(generator, (m, n), torch.int32 if dtype == torch.int8 else dtype)
-        assert advice((op, x, weight), {"out": out}, arch)
+@pytest.mark.parametrize("arch", ["sm_90", "sm_80", "sm_86"])
+@pytest.mark.parametrize("op", RANDOM_CALLS)
+def test_every_suggestion_serves_its_call(useless, advice, op, arch):
+    generator = random.Random(op + arch)
+    for _ in range(100):
+        args, kwargs = RANDOM_CALLS[op](generator)
+        if not advice((op, *args), kwargs, arch):
+            obstacle = useless.explain(op, *args, arch=arch, **kwargs).splitlines()[-1]
+            assert "a gate on float8" in obstacle or (arch != "sm_90" and "need sm_" in obstacle)
 
 
 @pytest.mark.parametrize(
@@ -137,8 +141,7 @@ def test_the_lines_serve_random_views(advice, arch):
         pytest.param(*ON_HOPPER["fast"], "sm_89", id="fp8 off Hopper"),
         pytest.param(*ON_HOPPER["grouped"], "sm_80", id="groups off Hopper"),
         pytest.param(*ON_HOPPER["cast to fp8"], "sm_80", id="cast to fp8 before sm_89"),
-        pytest.param(*call("scaled_gemm", FP8, FP8, ONE, ONE), "sm_90", id="row-major fp8 b"),
-        pytest.param(*call("grouped_gemm", ODD, meta(4, 256, 64), OFFSETS), "sm_90", id="unaligned groups"),
+        pytest.param(*call("gated_linear", FP8, FP8[:202]), "sm_90", id="odd gate on fp8"),
         pytest.param(*call("gemm", X, X), "sm_70", id="sm_70"),
     ],
 )

@@ -21,7 +21,7 @@ def tuned(project):
     project.write(gemm_entry(family="hopper", tile=[[16, 64], [64, 128]])).build()
     (wide,) = cubinet.load(project.bundle).find(where=lambda each: each.design.tile[0] == 64)
     rows = [tuning_files.Measured(16, wide.name.partition("/")[2], (1, 1, 2), 9.0, 10.0)]
-    table = tuning_files.Table(1, GPU.name, {Case("", (4096, 4096), 16).problem().tuning_key: rows})
+    table = tuning_files.Table(1, GPU.name, {Case.of((4096, 4096), 16).problem().tuning_key: rows})
     (project.folder / "tuning").mkdir()
     tuning_files.write(tuning_files.path_for(GPU.name, project.folder / "tuning"), table)
     project.build()

@@ -1,182 +1,233 @@
-"""A strided copy, with an optional cast and padding."""
+"""A strided copy, with an optional cast and padding, reduced to the axes that its kernels walk."""
 
 import copy as shallow
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from cubinet.errors import ArgumentError
-from cubinet.format.dtypes import FLOAT8, FLOATS, ITEMSIZE, copied_as, dtype_name
+from cubinet.format.dtypes import FLOAT8, ITEMSIZE, copied_as
 from cubinet.format.schema import MAX_RANK, RUN_RANK, Artifact, Axis, group_name
-from cubinet.format.view import Access, View, power_of_two_in
+from cubinet.format.toml import Value
+from cubinet.format.view import MAX_ALIGNMENT, Access, View, power_of_two_in
 from cubinet.ops.copy.axes import encoded, is_padded, merged_axes, runs, size
-from cubinet.ops.copy.pad import pad_bits
 from cubinet.ops.copy.ranker import CopyRanker
 from cubinet.selection.device import Device
-from cubinet.selection.problem import Arguments, Choice, Problem, Ranker, tensor_names
+from cubinet.selection.problem import Alternative, Choice, Problem, Slots
 
 MAX_ELEMENTS = 2**38
 _MOST_CHANNELS = 64
 _LONGEST_RUN = 2**31 - 2**16
+_WIDEST = 8  # bytes in an element
 _DEVICE = View((0, 0, 0), (0, 0, 0), "uint8")
 
 
-class Traits(NamedTuple):
-    """For each schedule that suits the axes, how it would see the source and the destination."""
+class Sides(NamedTuple):
+    """How one schedule would see the source and the destination."""
 
-    dtypes: tuple[str, str]
-    schedules: tuple[tuple[str, Access, Access], ...]
+    schedule: str
+    source: Access
+    target: Access
+
+
+class Traits(NamedTuple):
+    source_dtype: str
+    target_dtype: str
+    suited: tuple[Sides, ...]  # for each schedule that suits the axes
+
+
+class Planes(NamedTuple):
+    """One side interleaves the channels that the other holds in planes of positions."""
+
+    channels: Axis
+    positions: Axis
+    outer: list[Axis]
+
+
+class PlaneTiling(NamedTuple):
+    per_tile: int  # positions
+    is_aligned: bool  # whether both sides can move whole vectors
 
 
 class CopyProblem(Problem):
-    op = "copy"
-    names = tensor_names("copy")
+    kind = "copy"
     traits: Traits
 
-    def __init__(self, views: Sequence[Any], options: tuple[Any, ...], _: object = None) -> None:
-        (out, source), (out_dtype, pad) = views, options
-        self.views = [out, source]
-        if source is None:
-            raise ArgumentError("src must be a tensor")
-        dtype = dtype_name(out_dtype) if out_dtype is not None else (out or source).dtype
-        if dtype != source.dtype and (source.dtype not in FLOATS or dtype not in (*FLOATS, *FLOAT8)):
-            allowed = f"{', '.join(FLOATS)} to those and to {', '.join(FLOAT8)}"
-            raise ArgumentError(f"copy cannot cast {source.dtype} to {dtype}; it casts {allowed}")
-        shape = out.shape if out else source.shape
-        if shape != source.shape:
-            if pad is None:
-                raise ArgumentError(f"out has shape {shape} and src has {source.shape}; a larger out needs pad=")
-            if len(shape) != len(source.shape) or any(map(int.__lt__, shape, source.shape)):
-                raise ArgumentError(f"out has shape {shape}, which cannot hold src's {source.shape}")
-        out = self.set_out(out, shape, dtype)
-        bits = 0 if pad is None else pad_bits(float.fromhex(pad) if isinstance(pad, str) else pad, dtype)
-        self.pad = int.from_bytes(
-            bits.to_bytes(ITEMSIZE[dtype], "little") * (8 // ITEMSIZE[dtype]), "little", signed=True
-        )
-        self.is_empty = 0 in shape
-        axes = merged_axes(source, out)
+    def __init__(self, views: Mapping[str, View], pad: int) -> None:
+        """`pad` is the bits of one element of `out`."""
+        self.views, self._source, self._target = views, views["src"], views["out"]
+        width = ITEMSIZE[self._target.dtype]
+        self.pad = int.from_bytes(pad.to_bytes(width, "little") * (_WIDEST // width), "little", signed=True)
+        self.is_empty = 0 in self._target.shape
+        axes = merged_axes(self._source, self._target)
         if len(axes) > MAX_RANK and not self.is_empty:
             raise ArgumentError(
                 f"the copy has {len(axes)} dimensions that cannot be merged, and the limit is {MAX_RANK}"
             )
         if size(axes) > MAX_ELEMENTS:
             raise ArgumentError(f"the copy has {size(axes)} elements, and the limit is {MAX_ELEMENTS}")
-        self._addresses = source.alignment, out.alignment
-        self._define(axes, copied_as(source.dtype, dtype))
-
-    def _define(self, axes: list[Axis], dtypes: tuple[str, str]) -> None:
-        self.axes, self.runs, self.group = axes, runs(axes), group_name("copy", *dtypes)
-        self.sizes = sizes = ITEMSIZE[dtypes[0]], ITEMSIZE[dtypes[1]]
-        self.vector = 16 // max(sizes)
-        loose = [Access(dtype, 0, 0, ITEMSIZE[dtype], (1, 1)) for dtype in dtypes]
-        in_rows = loose[1]._replace(row=sizes[1] * (axes[0].target_stride == sizes[1]))
-        schedules = [("elements", loose[0], loose[1]), ("rows", loose[0], in_rows)]
-        if self.runs:
-            x, y, outer = self.runs
-            if max(size(x), size(y)) <= _LONGEST_RUN and size(outer) * (size(x) + 15) * (size(y) + 15) < 2**39:
-                source_x = size(x) - x[0].extent + x[0].source_extent
-                reads = self.alignment(0, y + outer) * (x[0].source_stride == sizes[0])
-                writes = self.alignment(1, x + outer) * (y[0].target_stride == sizes[1])
-                source = loose[0]._replace(row=reads, multiple=(1, power_of_two_in(source_x)))
-                schedules.append(
-                    ("transpose", source, loose[1]._replace(column=writes, multiple=(power_of_two_in(size(y)), 1)))
-                )
-            schedules += [(name, loose[0], loose[1]) for name in ("deinterleave", "interleave") if self.planes(name)]
-        self.traits = Traits(dtypes, tuple(schedules))
+        self._define(axes, *copied_as(self._source.dtype, self._target.dtype))
 
     def __str__(self) -> str:
-        out, source = self.views
-        return f"copy of {source} to {out}"
+        return f"copy of {self._source} to {self._target}"
 
-    def alignment(self, side: int, axes: Sequence[Axis]) -> int:
-        """Of the source (0) or the destination (1), at any index along these axes."""
-        bits = self._addresses[side]
+    def _define(self, axes: list[Axis], source_dtype: str, target_dtype: str) -> None:
+        self.axes, self.runs = axes, runs(axes)
+        self.group = group_name("copy", source_dtype, target_dtype)
+        self.sizes = source_size, target_size = ITEMSIZE[source_dtype], ITEMSIZE[target_dtype]
+        self.vector = MAX_ALIGNMENT // max(self.sizes)  # elements
+        any_source = Access(source_dtype, row=0, column=0, any=source_size, multiple=(1, 1))
+        any_target = Access(target_dtype, row=0, column=0, any=target_size, multiple=(1, 1))
+        rows = any_target._replace(row=target_size) if axes[0].target_stride == target_size else any_target
+        suited = [Sides("elements", any_source, any_target), Sides("rows", any_source, rows)]
+        if self.runs:
+            suited += self._as_transpose(any_source, any_target)
+            suited += [
+                Sides(name, any_source, any_target) for name in ("deinterleave", "interleave") if self.planes(name)
+            ]
+        self.traits = Traits(source_dtype, target_dtype, tuple(suited))
+
+    def _as_transpose(self, source: Access, target: Access) -> list[Sides]:
+        """Nothing, if its tiles would be too many to count in 32 bits."""
+        assert self.runs
+        x, y, outer = self.runs
+        source_size, target_size = self.sizes
+        if max(size(x), size(y)) > _LONGEST_RUN or size(outer) * (size(x) + 15) * (size(y) + 15) >= 2**39:
+            return []
+        source_x = size(x) - x[0].extent + x[0].source_extent  # only a run of a single axis can be padded
+        reads = self._source_alignment(y + outer) if x[0].source_stride == source_size else 0
+        writes = self._target_alignment(x + outer) if y[0].target_stride == target_size else 0
+        source = source._replace(row=reads, multiple=(1, power_of_two_in(source_x)))
+        target = target._replace(column=writes, multiple=(power_of_two_in(size(y)), 1))
+        return [Sides("transpose", source, target)]
+
+    def _source_alignment(self, axes: Sequence[Axis]) -> int:
+        """At any index along these axes."""
+        bits = self._source.alignment
         for axis in axes:
-            bits |= axis[2 + side]
+            bits |= axis.source_stride
         return power_of_two_in(bits)
 
-    def planes(self, schedule: str) -> tuple[Axis, Axis, list[Axis]] | None:
-        """The channels, the positions and the other axes, if one side interleaves what the other holds in planes."""
+    def _target_alignment(self, axes: Sequence[Axis]) -> int:
+        bits = self._target.alignment
+        for axis in axes:
+            bits |= axis.target_stride
+        return power_of_two_in(bits)
+
+    def planes(self, schedule: str) -> Planes | None:
+        """Its axes as "interleave" or "deinterleave" takes them, if they suit that."""
         assert self.runs
-        x, y = self.runs[0][0], self.runs[1][0]
-        (channels, positions), side = ((y, x), 1) if schedule == "interleave" else ((x, y), 0)
-        is_dense = (x.source_stride, y.target_stride) == self.sizes and positions[
-            2 + side
-        ] == channels.extent * self.sizes[side]
-        outer = [axis for axis in self.axes if axis is not x and axis is not y]
-        if not is_dense or channels.extent > _MOST_CHANNELS or is_padded(self.axes) or size(outer) > 2**30:
+        x_run, y_run, _ = self.runs
+        x, y = x_run[0], y_run[0]
+        source_size, target_size = self.sizes
+        if schedule == "interleave":
+            channels, positions, is_interleaved = y, x, x.target_stride == y.extent * target_size
+        else:
+            channels, positions, is_interleaved = x, y, y.source_stride == x.extent * source_size
+        if not is_interleaved or (x.source_stride, y.target_stride) != self.sizes:
             return None
-        return channels, positions, outer
-
-    def refusals(self, artifact: Artifact) -> list[str]:
-        for schedule, source, target in self.traits.schedules:
-            if schedule == artifact.design.schedule:
-                reasons = (
-                    source.refusal("src", artifact.operands["src"]),
-                    target.refusal("out", artifact.operands["out"]),
-                )
-                return [reason for reason in reasons if reason]
-        return [f"the call's strides have nothing for it to {artifact.design.schedule}"]
-
-    def ranker(self, artifacts: Sequence[Artifact], device: Device, *, batch_invariant: bool) -> Ranker:
-        return CopyRanker(artifacts, device)
+        outer = [axis for axis in self.axes if axis is not x and axis is not y]
+        if channels.extent > _MOST_CHANNELS or is_padded(self.axes) or size(outer) > 2**30:
+            return None
+        return Planes(channels, positions, outer)
 
     def pieces(self, width: int) -> int:
         """Vectors of `width` that a row may touch: they are aligned in the destination, and the row may not be."""
-        lead = 0 if self.alignment(1, self.axes[1:]) >= width * self.sizes[1] else width - 1
-        return -(-(self.axes[0].extent + lead) // width)
+        inner, *outer = self.axes
+        _, target_size = self.sizes
+        lead = 0 if self._target_alignment(outer) >= width * target_size else width - 1
+        return -(-(inner.extent + lead) // width)
 
-    def plane_tiling(self, schedule: str, capacity: int) -> tuple[int, bool]:
-        """Positions in each tile, and whether both sides can move whole vectors."""
-        channels, positions, outer = self.planes(schedule)  # type: ignore[misc]
-        planar = int(schedule == "deinterleave")
-        alignments = [self.alignment(side, [*outer, channels] if side == planar else outer) for side in (0, 1)]
-        is_aligned = positions.extent % self.vector == 0 and all(
-            alignment >= self.vector * each for alignment, each in zip(alignments, self.sizes, strict=True)
+    def plane_tiling(self, schedule: str, capacity: int) -> PlaneTiling:
+        """For tiles of `capacity` elements."""
+        planes = self.planes(schedule)
+        assert planes
+        channels, positions, outer = planes
+        source_size, target_size = self.sizes
+        # On the planar side, each channel starts a line of its own.
+        source_axes, target_axes = (
+            ([*outer, channels], outer) if schedule == "interleave" else (outer, [*outer, channels])
+        )
+        is_aligned = (
+            positions.extent % self.vector == 0
+            and self._source_alignment(source_axes) >= self.vector * source_size
+            and self._target_alignment(target_axes) >= self.vector * target_size
         )
         step = 8 * self.vector if is_aligned and self.vector > 1 else 32
-        return capacity // channels.extent // step * step, is_aligned
+        return PlaneTiling(capacity // channels.extent // step * step, is_aligned)
 
-    def arguments(self, choice: Choice) -> Arguments:
-        design, (inner, *outer) = choice.artifact.design, self.axes
+    def refusals(self, artifact: Artifact) -> list[str]:
+        for sides in self.traits.suited:
+            if sides.schedule == artifact.design.schedule:
+                source = sides.source.refusal("src", artifact.operands["src"])
+                target = sides.target.refusal("out", artifact.operands["out"])
+                return [reason for reason in (source, target) if reason]
+        return [f"the call's strides have nothing for it to {artifact.design.schedule}"]
+
+    def ranker(self, artifacts: Sequence[Artifact], device: Device, *, batch_invariant: bool) -> CopyRanker:
+        return CopyRanker(artifacts, device)
+
+    @property
+    def tuning_m(self) -> int:
+        """The source's outermost extent in memory."""
+        return self._source.shape[self._source.order[0]] if self._source.shape else 1
+
+    @property
+    def tuning_key(self) -> str:
+        """The source's other extents, the dtypes, and each side's order of axes."""
+        source, target = self._source, self._target
+        extents = "x".join(str(source.shape[axis]) for axis in source.order[1:])
+        orders = ["".join(map(str, view.order)) + ("" if view.is_dense else "+gaps") for view in (source, target)]
+        return f"copy {extents or 1} {source.dtype} {target.dtype} {' '.join(orders)}"
+
+    def slots(self, choice: Choice) -> Slots:
+        design = choice.artifact.design
+        integers: dict[str, Sequence[int]] = {"pad": (self.pad,)}
         if design.schedule in ("rows", "elements"):
+            inner, *outer = self.axes
             pieces = self.pieces(self.vector if design.schedule == "rows" else 1)
-            integers = [pieces, *inner, *encoded(outer, MAX_RANK - 1)]
+            integers |= {"pieces": (pieces,), "inner": inner, "outer": encoded(outer, MAX_RANK - 1)}
         elif design.schedule == "transpose":
-            x, y, outer = self.runs  # type: ignore[misc]
-            integers = [*encoded(x, RUN_RANK), *encoded(y, RUN_RANK), *encoded(outer, MAX_RANK - 2)]
+            assert self.runs
+            x, y, outer = self.runs
+            integers |= {"x": encoded(x, RUN_RANK), "y": encoded(y, RUN_RANK), "outer": encoded(outer, MAX_RANK - 2)}
         else:
-            channels, positions, outer = self.planes(design.schedule)  # type: ignore[misc]
-            stride = channels.source_stride if design.schedule == "interleave" else channels.target_stride
-            per_tile, is_aligned = self.plane_tiling(design.schedule, design.tile[0])
-            integers = [
-                channels.extent,
-                stride,
-                positions.extent,
-                per_tile,
-                int(is_aligned),
-                *encoded(outer, MAX_RANK - 2),
-            ]
-        return Arguments([_DEVICE], [self.pad, *integers], (0, 1))
+            planes = self.planes(design.schedule)
+            assert planes
+            channels, tiling = planes.channels, self.plane_tiling(design.schedule, design.tile[0])
+            integers |= {
+                "channels": (channels.extent,),
+                "plane_stride": (
+                    channels.source_stride if design.schedule == "interleave" else channels.target_stride,
+                ),
+                "positions": (planes.positions.extent,),
+                "per_tile": (tiling.per_tile,),
+                "is_aligned": (int(tiling.is_aligned),),
+                "outer": encoded(planes.outer, MAX_RANK - 2),
+            }
+        return Slots({"device": _DEVICE}, integers, {"out": "out", "src": "src"})
 
-    def alternative(self) -> tuple[Problem, float] | None:
+    def alternative(self) -> Alternative | None:
         """The same bytes as fewer, wider elements."""
-        (inner, *outer), narrow = self.axes, self.sizes[0]
-        if self.traits.dtypes[0] != self.traits.dtypes[1] or inner[2:] != self.sizes:
+        inner, *outer = self.axes
+        narrow, _ = self.sizes
+        is_cast = self.traits.source_dtype != self.traits.target_dtype
+        if is_cast or (inner.source_stride, inner.target_stride) != self.sizes:
             return None
         lengths = power_of_two_in(narrow * (inner.extent | inner.source_extent))
-        wide = min(8, lengths, self.alignment(0, outer), self.alignment(1, outer))
+        wide = min(_WIDEST, lengths, self._source_alignment(outer), self._target_alignment(outer))
         if wide <= narrow:
             return None
         inner = Axis(inner.extent * narrow // wide, inner.source_extent * narrow // wide, wide, wide)
-        other = shallow.copy(self)
-        other._define(outer if inner[:2] == (1, 1) and outer else [inner, *outer], (f"uint{8 * wide}",) * 2)
-        return other, 0
+        is_one_element = inner.extent == inner.source_extent == 1
+        other, dtype = shallow.copy(self), f"uint{8 * wide}"
+        other._define(outer if is_one_element and outer else [inner, *outer], dtype, dtype)
+        return Alternative(other, moved=0)
 
     def obstacle(self, arch: str) -> str | None:
-        is_lacking = self.traits.dtypes[1] in FLOAT8 and arch in ("sm_80", "sm_86")
+        is_lacking = self.traits.target_dtype in FLOAT8 and arch in ("sm_80", "sm_86")
         return "casts to float8 need sm_89 or later" if is_lacking else None
 
-    def manifest_entry(self) -> dict[str, Any]:
-        out, source = self.views
-        assert out and source
-        return {"dtype": source.dtype} | ({"out_dtype": out.dtype} if out.dtype != source.dtype else {})
+    def manifest_entry(self) -> dict[str, Value]:
+        if self._target.dtype == self._source.dtype:
+            return {"dtype": self._source.dtype}
+        return {"dtype": self._source.dtype, "out_dtype": self._target.dtype}

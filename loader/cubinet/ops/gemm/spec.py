@@ -1,249 +1,195 @@
-"""Checks the arguments of each GEMM call, and turns them into a `GemmProblem`."""
+"""`gemm`: a product of matrices or of batches of them, with any epilogue."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cache
-from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
-from cubinet.errors import ArgumentError, NoKernelError
-from cubinet.format.dtypes import FLOAT8, FLOATS, INT8, dtype_name, product_dtype
+from cubinet.errors import ArgumentError
+from cubinet.format.abi import port_slot
+from cubinet.format.dtypes import default_accumulator, product_dtype
 from cubinet.format.schema import Graph, Port, port_dtype
 from cubinet.format.view import View
-from cubinet.ops.gemm.problem import LINEAR_EPILOGUES, Bound, GemmProblem, Mode
-from cubinet.selection.problem import Repack, check_writable, tensor_names
+from cubinet.ops.gemm import ports, shapes
+from cubinet.ops.gemm.ports import Passed, tensor_name
+from cubinet.ops.gemm.problem import Bound, GemmProblem, Matrices
+from cubinet.ops.gemm.traits import LINEAR_EPILOGUES, Mode, linear_epilogues
+from cubinet.ops.spec import (
+    OUT,
+    Arithmetic,
+    Call,
+    Definitions,
+    Example,
+    Given,
+    Number,
+    Operand,
+    Result,
+    Spec,
+    asked_dtype,
+    check_dtype,
+    optional_dtype,
+)
+from cubinet.ops.workload import Workload
 
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
-GATES = ("silu", "gelu_tanh")
-_VARYING_AXES = {"full": (True, True), "row": (False, True), "column": (True, False), "device_scalar": (False, False)}
-Epilogues = Mapping[str, Graph]
-
-
-@cache
-def linear_epilogues(*needed: str) -> tuple[str, ...]:
-    return tuple(name for name, operands in LINEAR_EPILOGUES.items() if operands.issuperset(needed))
-
-
-@cache
-def _built_in(name: str) -> Graph | None:
-    """Traced only for a call that no bundle can serve, so that it is a miss like any other."""
-    from cubinet.epilogue.built_in import BUILT_IN
-
-    return BUILT_IN[name].trace() if name in BUILT_IN else None
-
-
-def graph_named(name: str | None, epilogues: Epilogues) -> Graph | None:
-    if name is None or name == "none":
-        return None
-    graph = epilogues.get(name) or (epilogues.get("linear") if name in LINEAR_EPILOGUES else None) or _built_in(name)
-    if graph is None:
-        raise NoKernelError(
-            f"no bundle has the epilogue {name!r}; they have {', '.join(epilogues) or 'none'}. "
-            f'Add it to a [[gemm]] entry: epilogue = "FILE.py:{name}"'
-        )
-    return graph
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-def result_dtype(a: View, b: View, out: View | None, out_dtype: Any, names: Sequence[str]) -> str:
-    if a.dtype not in (*FLOATS, *INT8, *FLOAT8):
-        raise ArgumentError(f"{names[1]} is {a.dtype}; a GEMM takes {', '.join((*FLOATS, *INT8, *FLOAT8))}")
-    if a.dtype != b.dtype and not (a.dtype in FLOAT8 and b.dtype in FLOAT8):
-        raise ArgumentError(f"{names[1]} is {a.dtype} and {names[2]} is {b.dtype}; they must be the same")
-    dtype = dtype_name(out_dtype) if out_dtype is not None else out.dtype if out else product_dtype(a.dtype)
-    if dtype not in (allowed := dict.fromkeys((product_dtype(a.dtype), *FLOATS))):
-        raise ArgumentError(f"the result of a {a.dtype} GEMM can be {', '.join(allowed)}, not {dtype}")
-    return dtype
+class GemmOptions(NamedTuple):
+    out_dtype: str | None
+    accumulator: str | None
+    tf32: bool
+    epilogue: str
+    graph: Graph | None
+    passed: Mapping[str, Passed]  # in the order of the call's further tensors, and of its scalars
+
+    @property
+    def is_gated(self) -> bool:
+        return self.graph is not None and self.graph.gated
+
+    @property
+    def tensor_ports(self) -> list[Port]:
+        """Those that the call fills, in its order."""
+        by_name = {port.name: port for port in self.graph.tensors} if self.graph else {}
+        return [by_name[name] for name in self.passed if name in by_name]
+
+    @property
+    def picked(self) -> dict[str, str]:
+        return {each.name: each.choice for each in self.passed.values() if each.kind == "choice"}
 
 
-def as_matrices(view: View, batches: int) -> View:
-    strides = view.strides if len(view.shape) == 3 else (0, *view.strides)
-    return View((batches, *view.shape[-2:]), strides, view.dtype, view.alignment)
+class Gemm(Spec[GemmOptions]):
+    name = "gemm"
+    kind = "gemm"
+    operands = (OUT, Operand("a"), Operand("b", is_weight=True))
+    keyed_by = (1, 2)
 
+    def options(self, given: Given, definitions: Definitions) -> GemmOptions:
+        out_dtype, accumulator, tf32, epilogue, *operands = given
+        epilogue = epilogue or "none"
+        graph = ports.graph_named(epilogue, definitions.epilogues)
+        passed = {each.name: each for each in map(Passed._make, operands)}
+        ports.check_passed(epilogue, graph, passed)
+        return GemmOptions(optional_dtype(out_dtype), optional_dtype(accumulator), tf32, epilogue, graph, passed)
 
-def _merged(extents: Sequence[int], strides: Sequence[int]) -> int | None:
-    """The stride of these axes taken as one, if there is one."""
-    merged, reach = None, 0
-    for extent, stride in zip(reversed(extents), reversed(strides), strict=True):
-        if extent > 1:
-            if merged is None:
-                merged = stride
-            elif stride != reach:
-                return None
-            reach = stride * extent
-    return merged or 0
+    def operands_of(self, options: GemmOptions) -> Sequence[Operand]:
+        further = [Operand(tensor_name(port.name), written=port.source is not None) for port in options.tensor_ports]
+        return (*self.operands, *further)
 
+    def spelled(self, options: GemmOptions) -> str:
+        return repr(options._replace(graph=None))  # the epilogue's name stands for it
 
-def _fold(rows: tuple[int, ...], strides: Sequence[tuple[int, ...]]) -> tuple[int, int, list[Any]] | None:
-    """Leading axes as (batches, rows), with as few batches as can be, and each tensor's three strides."""
-    if len(rows) == 1:
-        return 1, rows[0], [(0, *each) for each in strides]
-    for cut in range(max(1, len(rows))):
-        folded = [(_merged(rows[:cut], each[:cut]), _merged(rows[cut:], each[cut:-1]), each[-1]) for each in strides]
-        if not any(None in each for each in folded):
-            return prod(rows[:cut]), prod(rows[cut:]), folded
-    return None
+    def result(self, views: Mapping[str, View], options: GemmOptions) -> Result:
+        a, b = views["a"], views["b"]
+        a_batch, b_batch = a.shape[:-2], b.shape[:-2]
+        batch = b_batch if b_batch and a_batch in ((), (1,)) else a_batch
+        width = b.shape[-1] // 2 if options.is_gated else b.shape[-1]
+        return Result((*batch, a.shape[-2], width), asked_dtype(views, options.out_dtype, product_dtype(a.dtype)))
 
+    def problem(self, views: Mapping[str, View], options: GemmOptions) -> GemmProblem:
+        self._check_inputs(views, options)
+        views = self.with_out(views, options)
+        a, b, out = views["a"], views["b"], views["out"]
+        shapes.check_dtypes(views, "a", "b", out.dtype)
 
-def check_dtype(view: View, name: str, wanted: str) -> None:
-    if view.dtype != wanted:
-        raise ArgumentError(f"{name} is {view.dtype}, and must be {wanted}")
-
-
-def _operand_strides(port: Port, view: View, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The (batch, M, N) strides of an epilogue's tensor, for a result of `shape`."""
-    axes = _VARYING_AXES[port.kind]
-    wanted = (*shape[:-2], *(extent if varies else 1 for extent, varies in zip(shape[-2:], axes, strict=True)))
-    strides = view.broadcast(wanted, port.name)
-    if port.source is not None:
-        given = (1,) * (len(wanted) - len(view.shape)) + view.shape
-        if given != wanted and not (port.reduce and given[-2:] == wanted[-2:]):
-            raise ArgumentError(f"the output {port.name} has shape {view.shape}, and must have {wanted}")
-        check_writable(view, port.name)
-    return (0,) * (3 - len(strides)) + strides
-
-
-def _bind(problem: GemmProblem, graph: Graph, operands: Mapping[str, Any], a: View, out: View) -> None:
-    """`operands` maps a name to a tensor's position, to a choice, or to None for a Python number."""
-    ports = {port.name: port for port in graph.ports}
-    if unknown := [name for name in operands if name not in ports]:
-        raise ArgumentError(
-            f"the epilogue {graph.name} has no operand {unknown[0]!r}; it has {', '.join(ports) or 'none'}"
-        )
-    picked, written, may_be_out, zeroed = {}, [0], list[int](), []
-    for name, port in ports.items():
-        given = operands.get(name)
-        if name not in operands:
-            if not port.optional and port.kind != "choice":
-                raise ArgumentError(f"the epilogue {graph.name} needs the operand {name}")
-        elif port.kind == "scalar":
-            if given is not None:
-                raise ArgumentError(f"{name} must be a Python number")
-        elif port.kind == "choice":
-            if given not in port.options:
-                raise ArgumentError(f"{name} must be one of {', '.join(port.options)}")
-            picked[name] = given
-        elif not isinstance(given, int) or (view := problem.views[given]) is None:
-            raise ArgumentError(f"{name} must be a tensor")
-        else:
-            check_dtype(view, name, port_dtype(port, a.dtype, out.dtype))
-            problem.bound[name] = Bound(given, _operand_strides(port, view, out.shape))
-            (may_be_out if port.source is None else written).append(given)
-            if port.reduce and 0 in out.shape and 0 not in view.shape:
+        bound, may_be_out, zeroed = {}, [], []
+        for port in options.tensor_ports:
+            name = tensor_name(port.name)
+            check_dtype(views[name], port.name, port_dtype(port, a.dtype, out.dtype))
+            bound[port_slot(port.name)] = Bound(name, ports.port_strides(port, views[name], out.shape))
+            if port.source is None:
+                may_be_out.append(name)
+            elif port.reduce and 0 in out.shape and 0 not in views[name].shape:
                 if port.reduce != "sum":
-                    raise ArgumentError(f"{name} is the {port.reduce} of no elements")
-                zeroed.append(given)
-    problem.picked, problem.written, problem.may_be_out, problem.zeroed = picked, written, may_be_out, zeroed
+                    raise ArgumentError(f"{port.name} is the {port.reduce} of no elements")
+                zeroed.append(name)
+
+        batches = out.shape[0] if len(out.shape) == 3 else 1
+        matrices = Matrices(*(shapes.as_matrices(view, batches) for view in (a, b, out)))
+        if batches > 1 and matrices.b.strides[0] == 0:
+            matrices, bound = _stacked(matrices, bound, options.tensor_ports) or (matrices, bound)
+        epilogues = linear_epilogues(*options.passed) if options.epilogue in LINEAR_EPILOGUES else (options.epilogue,)
+        mode = Mode(epilogues, options.accumulator, "tf32" if options.tf32 and a.dtype == "float32" else "full")
+        problem = GemmProblem(views, matrices, mode, bound=bound, picked=options.picked)
+        problem.may_be_out, problem.zeroed = may_be_out, zeroed
+        return problem
+
+    def _check_inputs(self, views: Mapping[str, View], options: GemmOptions) -> None:
+        a, b = views["a"], views["b"]
+        for name, view in (("a", a), ("b", b)):
+            if len(view.shape) not in (2, 3):
+                raise ArgumentError(f"{name} must be a tensor of 2 or 3 dimensions, not {view.shape}")
+        batch_sizes = {*a.shape[:-2], *b.shape[:-2]} - {1}
+        if a.shape[-1] != b.shape[-2] or len(batch_sizes) > 1:
+            raise ArgumentError(f"a has shape {a.shape} and b has {b.shape}, which cannot be multiplied")
+        is_half = options.accumulator == a.dtype == "float16"
+        if options.accumulator not in (None, default_accumulator(a.dtype)) and not is_half:
+            raise ArgumentError(f"{a.dtype} cannot be accumulated in {options.accumulator}")
+        if options.is_gated:
+            shapes.check_halves(b.shape[-1], "b's columns")
+
+    def reference(self, call: Call[GemmOptions, Tensor], arithmetic: Arithmetic) -> Mapping[str, Tensor]:
+        options, tensors = call.options, call.tensors
+        product = arithmetic.product(tensors["a"], tensors["b"], tf32=options.tf32)
+        if options.graph is None:
+            return {"out": product}
+        numbers = [each.name for each in options.passed.values() if each.kind == "number"]
+        operands: dict[str, Tensor | Number | str] = dict(zip(numbers, call.scalars, strict=True))
+        operands |= options.picked
+        operands |= {port.name: tensors[tensor_name(port.name)] for port in options.tensor_ports}
+        outputs = arithmetic.epilogue(options.graph, product, operands)
+        return {tensor_name(name): values for name, values in outputs.items()}
+
+    def example(self, workload: Workload, m: int, definitions: Definitions) -> Example:
+        n, k = shapes.weight_shape(workload)
+        graph = ports.graph_named(workload.epilogue, definitions.epilogues)
+        out_dtype = workload.out_dtype or product_dtype(workload.dtype)
+        result = (m, n // 2 if graph and graph.gated else n)
+        operands: dict[str, object] = {}
+        for port in graph.ports if graph else ():
+            if workload.epilogue in LINEAR_EPILOGUES and port.name not in LINEAR_EPILOGUES[workload.epilogue]:
+                continue  # of a graph that stands in for one that does less
+            if port.kind == "scalar":
+                operands[port.name] = 1.0
+            elif port.kind == "choice":
+                operands[port.name] = workload.activation if workload.activation in port.options else port.options[0]
+            else:
+                dtype = port_dtype(port, workload.dtype, out_dtype)
+                operands[port.name] = View.dense(ports.port_shape(port, result), dtype)
+        tensors = {"a": View.dense((m, k), workload.dtype), "b": shapes.example_b(workload)}
+        options = {"out_dtype": out_dtype, "tf32": workload.tf32, "epilogue": workload.epilogue, "operands": operands}
+        return Example(tensors | options)
+
+    def workload(self, views: Mapping[str, View], options: GemmOptions) -> tuple[Workload, int]:
+        a, out = views["a"], views["out"]
+        workload = shapes.workload_for(self.name, a, views["b"])
+        out_dtype = None if out.dtype == product_dtype(a.dtype) else out.dtype
+        return workload._replace(out_dtype=out_dtype, tf32=bool(options.tf32), epilogue=options.epilogue), a.shape[-2]
 
 
-def gemm(views: Sequence[Any], options: tuple[Any, ...], epilogues: Epilogues) -> GemmProblem:
-    (out, a, b, *_), (out_dtype, accumulator, tf32, epilogue, *pairs) = views, options
-    operands = dict(pairs)
-    problem = GemmProblem(views, tensor_names("gemm", options))
-    for name, view in (("a", a), ("b", b)):
-        if view is None or len(view.shape) not in (2, 3):
-            raise ArgumentError(f"{name} must be a tensor of 2 or 3 dimensions, not {view and view.shape}")
-    batch = {view.shape[0] for view in (a, b) if len(view.shape) == 3}
-    if a.shape[-1] != b.shape[-2] or len(batch - {1}) > 1:
-        raise ArgumentError(f"a has shape {a.shape} and b has {b.shape}, which cannot be multiplied")
-    accumulator = accumulator and dtype_name(accumulator)
-    if accumulator not in (
-        None,
-        "int32" if a.dtype in INT8 else "float32",
-        "float16" if a.dtype == "float16" else None,
-    ):
-        raise ArgumentError(f"{a.dtype} cannot be accumulated in {accumulator}")
-
-    graph = problem.graph = graph_named(epilogue, epilogues)
-    if unknown := operands.keys() - LINEAR_EPILOGUES.get(epilogue or "none", operands.keys()):
-        raise ArgumentError(f"the epilogue {epilogue or 'none'} has no operand {min(unknown)!r}")
-    batches, m, n = min(batch - {1}, default=1), a.shape[-2], b.shape[-1]
-    if graph and graph.gated:
-        n = _half(n, "b's columns")
-    dtype = result_dtype(a, b, out, out_dtype, problem.names)
-    out = problem.set_out(out, (batches, m, n) if batch else (m, n), dtype)
-    if graph:
-        _bind(problem, graph, operands, a, out)
-    names = linear_epilogues(*sorted(operands)) if not graph or epilogue in LINEAR_EPILOGUES else (graph.name,)
-    a, b, out = (as_matrices(view, batches) for view in (a, b, out))
-    if batches > 1 and b.strides[0] == 0 and not (graph and graph.reductions):
-        a, b, out = _stack_batches(problem, a, b, out)
-    problem.define(a, b, out, Mode(names, accumulator, "tf32" if tf32 and a.dtype == "float32" else "full"))
-    return problem
-
-
-def _stack_batches(problem: GemmProblem, a: View, b: View, out: View) -> tuple[View, View, View]:
-    """Batches that share B fill tiles better as one tall product."""
-    folded = _fold(a.shape[:2], [a.strides, out.strides, *(bound.strides for bound in problem.bound.values())])
+def _stacked(
+    matrices: Matrices, bound: Mapping[str, Bound], tensor_ports: Sequence[Port]
+) -> tuple[Matrices, dict[str, Bound]] | None:
+    """Batches that share B as one tall product, which fills tiles better, if their strides allow it."""
+    a, b, out = matrices
+    strides = {"a": a.strides, "out": out.strides} | {slot: each.strides for slot, each in bound.items()}
+    folded = shapes.fold(a.shape[:2], strides)
     assert folded is not None
-    batches, m, (a_strides, out_strides, *others) = folded
-    if batches > 1 or m == 1 or (a.shape[1] == 1 and 1 not in (a_strides[2], out_strides[2])):
-        return a, b, out
-    stacked = {name: Bound(problem.bound[name].position, new) for name, new in zip(problem.bound, others, strict=True)}
-    for port in problem.graph.tensors if problem.graph else ():
+    a_strides, out_strides = folded.strides["a"], folded.strides["out"]
+    would_lose_its_layout = a.shape[1] == 1 and 1 not in (a_strides[2], out_strides[2])
+    if folded.batches > 1 or folded.rows == 1 or would_lose_its_layout:
+        return None
+    for port in tensor_ports:
         # A row or a scalar is the same all down M, so one that differs by batch cannot be stacked.
-        if port.name in stacked and stacked[port.name].strides[1] and not _VARYING_AXES[port.kind][0]:
-            return a, b, out
-    problem.bound = stacked
-    return (
-        View((1, m, a.shape[2]), a_strides, a.dtype, a.alignment),
+        differs_by_batch = folded.strides[port_slot(port.name)][1] and not ports.VARIES[port.kind].along_m
+        if port.reduce or differs_by_batch:
+            return None
+    tall = Matrices(
+        a._replace(shape=(1, folded.rows, a.shape[2]), strides=a_strides),
         b._replace(shape=(1, *b.shape[1:])),
-        View((1, m, out.shape[2]), out_strides, out.dtype, out.alignment),
+        out._replace(shape=(1, folded.rows, out.shape[2]), strides=out_strides),
     )
+    return tall, {slot: each._replace(strides=folded.strides[slot]) for slot, each in bound.items()}
 
 
-def _half(count: int, what: str) -> int:
-    if count % 2:
-        raise ArgumentError(f"{what} are a gate half and an up half, so {count} of them cannot be")
-    return count // 2
-
-
-def _layer(views: Sequence[Any], out_dtype: Any, epilogues: tuple[str, ...], *, gated: bool) -> GemmProblem:
-    """`x @ weight.T` over any leading axes. `views` are out, x, weight, bias and residual."""
-    out, x, weight, bias, residual = views
-    problem = GemmProblem(views, tensor_names("linear"))
-    if x is None or weight is None or len(weight.shape) != 2 or x.shape[-1:] != weight.shape[1:]:
-        raise ArgumentError(f"x must be (..., K) and weight (N, K), not {x and x.shape} and {weight and weight.shape}")
-    rows, (n, k) = x.shape[:-1], weight.shape
-    width = _half(n, "weight's rows") if gated else n
-    out = problem.set_out(out, (*rows, width), result_dtype(x, weight, out, out_dtype, problem.names))
-    strides = {0: out.strides, 1: x.strides}
-    if bias is not None:
-        check_dtype(bias, "bias", x.dtype if x.dtype in FLOATS else out.dtype)
-        problem.bound["bias"] = Bound(3, (0, 0, *bias.broadcast((n,), "bias")))
-    if residual is not None:
-        check_dtype(residual, "residual", out.dtype)
-        strides[4], problem.may_be_out = residual.broadcast(out.shape, "residual"), (4,)
-
-    if (folded := _fold(rows, list(strides.values()))) is None:
-        # The leading axes do not make two runs, so the inputs are made dense first.
-        shapes = {1: x.shape, 4: out.shape}
-        problem.repacked = {i: Repack(shapes[i], own, View.dense_strides(shapes[i])) for i, own in strides.items() if i}
-        x, dense = (x._replace(alignment=16), [View.dense(shapes[i], x.dtype).strides for i in problem.repacked])
-        if (folded := _fold(rows, [out.strides, *dense])) is None:
-            raise ArgumentError(
-                f"out's leading axes must make at most two evenly strided runs; its strides are {out.strides}"
-            )
-    batches, m, (out_strides, x_strides, *others) = folded
-    if others:
-        problem.bound["residual"] = Bound(4, others[0])
-    a = View((batches, m, k), x_strides, x.dtype, x.alignment)
-    b = View((batches, k, n), (0, weight.strides[1], weight.strides[0]), weight.dtype, weight.alignment)
-    problem.define(a, b, View((batches, m, width), out_strides, out.dtype, out.alignment), Mode(epilogues))
-    return problem
-
-
-def linear(views: Sequence[Any], options: tuple[Any, ...], _: Epilogues) -> GemmProblem:
-    activation, out_dtype = options
-    if activation is not None and activation not in ACTIVATIONS:
-        raise ArgumentError(f"activation must be None or one of {', '.join(ACTIVATIONS)}, not {activation!r}")
-    given = (("activation", activation), ("bias", views[3]), ("residual", views[4]))
-    problem = _layer(views, out_dtype, linear_epilogues(*[name for name, value in given if value]), gated=False)
-    problem.picked = {"activation": activation or "none"}
-    return problem
-
-
-def gated_linear(views: Sequence[Any], options: tuple[Any, ...], _: Epilogues) -> GemmProblem:
-    if options[0] not in GATES:
-        raise ArgumentError(f"activation must be one of {', '.join(GATES)}, not {options[0]!r}")
-    problem = _layer([*views, None, None], None, ("gated",), gated=True)
-    problem.picked = {"activation": options[0]}
-    return problem
+GEMM = Gemm()

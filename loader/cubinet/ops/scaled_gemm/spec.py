@@ -1,96 +1,132 @@
-"""Checks the arguments of the scaled and the grouped GEMM, and turns them into a `GemmProblem`."""
+"""`scaled_gemm`: an 8-bit product with tensor, row or block scales."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Mapping
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from cubinet.errors import ArgumentError
-from cubinet.format.dtypes import FLOAT8, FLOATS, dtype_name
-from cubinet.format.schema import SCALE_BLOCK
+from cubinet.format.abi import port_slot
+from cubinet.format.dtypes import FLOAT8, FLOATS
 from cubinet.format.view import View
-from cubinet.ops.gemm.problem import Bound, GemmProblem, Mode
-from cubinet.ops.gemm.spec import as_matrices, check_dtype, linear_epilogues, result_dtype
-from cubinet.selection.problem import tensor_names
+from cubinet.ops.gemm import shapes
+from cubinet.ops.gemm.problem import Bound, GemmProblem, Matrices
+from cubinet.ops.gemm.scales import SCALES, block_shapes, bound_scale, given_scales
+from cubinet.ops.gemm.traits import Mode, linear_epilogues
+from cubinet.ops.spec import (
+    OUT,
+    Arithmetic,
+    Call,
+    Definitions,
+    Example,
+    Given,
+    Operand,
+    Result,
+    Spec,
+    asked_dtype,
+    check_dtype,
+    optional_dtype,
+)
+from cubinet.ops.workload import Workload
 
-MAX_GROUPS = 2**16
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_DEFAULT_OUT = "bfloat16"
 
 
-def _blocks(extent: int) -> int:
-    return -(-extent // SCALE_BLOCK)
+class ScaledOptions(NamedTuple):
+    out_dtype: str | None
+    fast_accumulate: bool
 
 
-def _block_scales(scale_a: View, scale_b: View) -> list[Bound]:
-    return [Bound(3, (0, *scale_a.strides)), Bound(4, (0, *scale_b.strides)[-3:])]
+class ScaledGemm(Spec[ScaledOptions]):
+    name = "scaled_gemm"
+    kind = "gemm"
+    operands = (
+        OUT,
+        Operand("a", by_row=True),
+        Operand("b", is_weight=True),
+        Operand("scale_a", optional=True, by_row=True),  # so that `given_scales` says what is needed
+        Operand("scale_b", optional=True),
+        Operand("bias", optional=True),
+    )
+    keyed_by = (1, 2)
 
+    def options(self, given: Given, definitions: Definitions) -> ScaledOptions:
+        out_dtype, fast_accumulate = given
+        return ScaledOptions(optional_dtype(out_dtype), fast_accumulate)
 
-def _check_scales(scale_a: View | None, scale_b: View | None) -> None:
-    for name, scale in (("scale_a", scale_a), ("scale_b", scale_b)):
-        if scale is None:
-            raise ArgumentError(f"8-bit inputs need {name}, a float32 tensor")
-        check_dtype(scale, name, "float32")
+    def result(self, views: Mapping[str, View], options: ScaledOptions) -> Result:
+        return Result((views["a"].shape[0], views["b"].shape[-1]), asked_dtype(views, options.out_dtype, _DEFAULT_OUT))
 
+    def problem(self, views: Mapping[str, View], options: ScaledOptions) -> GemmProblem:
+        a, b = views["a"], views["b"]
+        if (len(a.shape), len(b.shape)) != (2, 2) or a.shape[1] != b.shape[0]:
+            raise ArgumentError(f"a must be (M, K) and b (K, N), not {a.shape} and {b.shape}")
+        if a.dtype not in (*FLOAT8, "int8"):
+            raise ArgumentError(f"a is {a.dtype}; scaled_gemm takes {', '.join(FLOAT8)} and int8")
+        scale_a, scale_b = given_scales(views)
+        views = self.with_out(views, options)
+        out = views["out"]
+        if out.dtype not in FLOATS:
+            raise ArgumentError(f"the result of scaled_gemm can be {', '.join(FLOATS)}, not {out.dtype}")
+        shapes.check_dtypes(views, "a", "b", out.dtype)
 
-def scaled_gemm(views: Sequence[Any], options: tuple[Any, ...], _: object) -> GemmProblem:
-    (out, a, b, scale_a, scale_b, bias), (out_dtype, fast_accumulate) = views, options
-    problem = GemmProblem(views, tensor_names("scaled_gemm"))
-    if a is None or b is None or (len(a.shape), len(b.shape)) != (2, 2) or a.shape[1] != b.shape[0]:
-        raise ArgumentError(f"a must be (M, K) and b (K, N), not {a and a.shape} and {b and b.shape}")
-    if a.dtype not in (*FLOAT8, "int8"):
-        raise ArgumentError(f"a is {a.dtype}; scaled_gemm takes {', '.join(FLOAT8)} and int8")
-    _check_scales(scale_a, scale_b)
-    (m, k), n = a.shape, b.shape[1]
-    dtype = result_dtype(a, b, out, dtype_name(out_dtype or (out.dtype if out else "bfloat16")), problem.names)
-    if dtype not in FLOATS:
-        raise ArgumentError(f"the result of scaled_gemm can be {', '.join(FLOATS)}, not {dtype}")
-    out = problem.set_out(out, (m, n), dtype)
-    if bias is not None:
-        check_dtype(bias, "bias", dtype)
-        problem.bound["bias"] = Bound(5, (0, *bias.broadcast((1, n), "bias")))
+        m, n = out.shape
+        bound = {}
+        if bias := views.get("bias"):
+            check_dtype(bias, "bias", out.dtype)
+            bound[port_slot("bias")] = Bound("bias", (0, *bias.broadcast((1, n), "bias")))
+        if _has_line_scales(views):
+            slots = [port_slot(name) for name in SCALES]
+            mode = Mode(("scaled",), precision="fast" if options.fast_accumulate and a.dtype in FLOAT8 else "full")
+        elif (scale_a.shape, scale_b.shape) == block_shapes(a, b) and a.dtype in FLOAT8:
+            slots = [*SCALES]
+            mode = Mode(linear_epilogues("bias") if bias else linear_epilogues(), block_scaled=True)
+        else:
+            of_a, of_b = block_shapes(a, b)
+            raise ArgumentError(
+                f"scale_a has shape {scale_a.shape} and scale_b has {scale_b.shape}. They must be one value or "
+                f"{(m, 1)}, with one value or {(1, n)}; or, for float8, the block scales {of_a} with {of_b}"
+            )
+        for slot, name in zip(slots, SCALES, strict=True):
+            bound[slot] = bound_scale(name, views[name])
+        matrices = Matrices(shapes.as_matrices(a), shapes.as_matrices(b), shapes.as_matrices(out))
+        return GemmProblem(views, matrices, mode, bound=bound, scales=slots)
 
-    blocks = (m, _blocks(k)), (_blocks(k), _blocks(n))
-    if (prod(scale_a.shape) == 1 or scale_a.shape == (m, 1)) and (prod(scale_b.shape) == 1 or scale_b.shape == (1, n)):
-        for position, scale in ((3, scale_a), (4, scale_b)):
-            problem.bound[problem.names[position]] = Bound(position, (0, 0, 0, *scale.strides)[-3:])
-        mode = Mode(("scaled",), precision="fast" if fast_accumulate and a.dtype in FLOAT8 else "full")
-    elif (scale_a.shape, scale_b.shape) == blocks and a.dtype in FLOAT8:
-        problem.extras = _block_scales(scale_a, scale_b)
-        mode = Mode(linear_epilogues(*problem.bound), block_scaled=True)
-    else:
-        raise ArgumentError(
-            f"scale_a has shape {scale_a.shape} and scale_b has {scale_b.shape}. They must be one value or {(m, 1)}, "
-            f"with one value or {(1, n)}; or, for float8, the block scales {blocks[0]} with {blocks[1]}"
+    def reference(self, call: Call[ScaledOptions, Tensor], arithmetic: Arithmetic) -> Mapping[str, Tensor]:
+        tensors = call.tensors
+        product = arithmetic.product(tensors["a"], tensors["b"], tensors["scale_a"], tensors["scale_b"])
+        return {"out": product + tensors["bias"] if "bias" in tensors else product}
+
+    def example(self, workload: Workload, m: int, definitions: Definitions) -> Example:
+        n, k = shapes.weight_shape(workload)
+        a, b = View.dense((m, k), workload.dtype), shapes.example_b(workload)
+        of_a, of_b = ((m, 1), (1, n)) if workload.scaling == "row" else block_shapes(a, b)
+        out_dtype = workload.out_dtype or _DEFAULT_OUT
+        tensors = {"a": a, "b": b, "scale_a": View.dense(of_a, "float32"), "scale_b": View.dense(of_b, "float32")}
+        if workload.bias:
+            tensors["bias"] = View.dense((n,), out_dtype)
+        return Example(tensors | {"out_dtype": out_dtype, "fast_accumulate": workload.fast_accumulate})
+
+    def workload(self, views: Mapping[str, View], options: ScaledOptions) -> tuple[Workload, int]:
+        out = views["out"]
+        workload = shapes.workload_for(self.name, views["a"], views["b"])._replace(
+            out_dtype=None if out.dtype == _DEFAULT_OUT else out.dtype,
+            bias="bias" in views,
+            scaling="row" if _has_line_scales(views) else "block",
+            fast_accumulate=bool(options.fast_accumulate),
         )
-    problem.define(as_matrices(a, 1), as_matrices(b, 1), as_matrices(out, 1), mode)
-    return problem
+        return workload, out.shape[0]
 
 
-def grouped_gemm(views: Sequence[Any], options: tuple[Any, ...], _: object) -> GemmProblem:
-    out, a, b, scale_a, scale_b, offsets = views
-    problem = GemmProblem(views, tensor_names("grouped_gemm"))
-    if a is None or b is None or (len(a.shape), len(b.shape)) != (2, 3) or a.shape[1] != b.shape[1]:
-        raise ArgumentError(f"a must be (T, K) and b (E, K, N), not {a and a.shape} and {b and b.shape}")
-    if a.dtype not in (dtypes := ("bfloat16", "float16", *FLOAT8)):
-        raise ArgumentError(f"a is {a.dtype}; grouped_gemm takes {', '.join(dtypes)}")
-    (m, k), (groups, _, n) = a.shape, b.shape
-    if offsets is None or offsets.shape != (groups,):
-        raise ArgumentError(
-            f"offsets must have shape {(groups,)}, one end for each group, not {offsets and offsets.shape}"
-        )
-    if groups > MAX_GROUPS:
-        raise ArgumentError(f"b has {groups} groups, and the limit is {MAX_GROUPS}")
-    check_dtype(offsets, "offsets", "int32")
-    out = problem.set_out(out, (m, n), result_dtype(a, b, out, None, problem.names))
-    problem.extras = [Bound(5, offsets.strides)]
-    if a.dtype in FLOAT8:
-        _check_scales(scale_a, scale_b)
-        if (scale_a.shape, scale_b.shape) != (blocks := ((m, _blocks(k)), (groups, _blocks(k), _blocks(n)))):
-            shapes = f"scale_a has shape {scale_a.shape} and scale_b has {scale_b.shape}"
-            raise ArgumentError(f"{shapes}. They must be the block scales {blocks[0]} with {blocks[1]}")
-        problem.extras += _block_scales(scale_a, scale_b)
-    elif scale_a or scale_b:
-        raise ArgumentError(f"scales are for float8 inputs, and a is {a.dtype}")
-    mode = Mode(("none",), block_scaled=a.dtype in FLOAT8, grouped=True)
-    problem.define(as_matrices(a, 1), b, as_matrices(out, 1), mode)
-    if groups == 0:
-        problem.is_empty, problem.zeroed = True, (0,)
-    return problem
+def _has_line_scales(views: Mapping[str, View]) -> bool:
+    """Whether each scale is one value, or one for each row of A or column of B. The epilogue applies those."""
+    m, n = views["out"].shape
+    of_a, of_b = views["scale_a"].shape, views["scale_b"].shape
+    return (prod(of_a) == 1 or of_a == (m, 1)) and (prod(of_b) == 1 or of_b == (1, n))
+
+
+SCALED_GEMM = ScaledGemm()

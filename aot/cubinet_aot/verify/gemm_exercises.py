@@ -1,0 +1,89 @@
+"""Calls that put a GEMM artifact through its paces: random data, ragged shapes and the least alignment it takes."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from cubinet import Artifact
+from cubinet.epilogue.built_in import is_users
+from cubinet.format.dtypes import FLOAT8, FLOATS, INT8, ITEMSIZE
+from cubinet.format.schema import SCALE_BLOCK, Operand, port_dtype
+from cubinet.ops.gemm.ports import port_shape, tensor_name
+from cubinet_aot.verify.guarded import Exercise, Guarded, rounded_up
+from cubinet_aot.verify.samples import random
+
+_BATCHES, _GROUPS = 2, 5
+
+
+def exercises(artifact: Artifact) -> Iterator[Exercise]:
+    tile_m, tile_n, tile_k = artifact.design.tile
+    # Small and deep, so that K is split; then more tiles than run at once, so that blocks loop.
+    yield _exercise(artifact, tile_m + 5, tile_n + 13, 17 * tile_k + 3)
+    yield _exercise(artifact, 9 * tile_m + 2, 31 * tile_n + 9, 2 * tile_k + 21)
+
+
+def _input(shape: Sequence[int], operand: Operand, scale: float = 1, *, exact: bool, is_scale: bool = False) -> Tensor:
+    """With `exact`, values whose sums need no rounding."""
+    data = random(shape, operand.dtype)
+    if is_scale:
+        # Scales of like size, or the error that the largest multiplies would hide the others'.
+        data = data.sign() * (0.5 + data.abs().clamp(max=1))
+    if exact and operand.dtype in FLOATS:
+        data = (data * 2).round() * 2.0 ** round(math.log2(scale / 2)) + 0.0
+    elif scale != 1:
+        data = data * scale
+    return Guarded(shape, operand, data).tensor
+
+
+def _exercise(artifact: Artifact, m: int, n: int, k: int) -> Exercise:
+    graph, for_a, for_b, for_out = artifact.epilogue, *(artifact.operands[name] for name in ("a", "b", "out"))
+    m = rounded_up(m, for_a.multiple[0], for_out.multiple[0])
+    k = rounded_up(k, for_a.multiple[1], for_b.multiple[0])
+    width = rounded_up(n, for_b.multiple[1], for_out.multiple[1])
+    n = 2 * width if graph and graph.gated else width
+    # Only `gemm` takes a batch.
+    batch = () if artifact.grouped or artifact.block_scaled or artifact.precision == "fast" else (_BATCHES,)
+    groups = (_GROUPS,) if artifact.grouped else batch
+    exact = is_users(graph)  # a user's function may jump
+    a = _input((*batch, m, k), for_a, exact=exact)
+    b = _input((*groups, k, n), for_b, 1.0 if for_b.dtype in (*FLOAT8, *INT8) else k**-0.5, exact=exact)
+    guarded = {"out": Guarded((*batch, m, width), for_out)}
+    operands = _epilogue_operands(artifact, (*batch, m, width), guarded)
+    kwargs: dict[str, object] = {"out": guarded["out"].tensor}
+
+    if artifact.block_scaled:
+        k_blocks, n_blocks = -(-k // SCALE_BLOCK), -(-n // SCALE_BLOCK)
+        kwargs["scale_a"] = _input((m, k_blocks), Operand("float32", "any", 4), exact=False)
+        kwargs["scale_b"] = _input((*groups, k_blocks, n_blocks), Operand("float32", "column", 4), exact=False)
+    if artifact.grouped:
+        # An empty group, one of a single row, and rows past the last.
+        ends = [m // 7, m // 7, m // 7 + 1, m * 3 // 4, m * 9 // 10]
+        return Exercise("grouped_gemm", (a, b, torch.tensor(ends, dtype=torch.int32, device="cuda")), kwargs, guarded)
+    if artifact.block_scaled or artifact.precision == "fast":
+        kwargs |= {**operands, "fast_accumulate": artifact.precision == "fast"}
+        return Exercise("scaled_gemm", (a, b), kwargs, guarded)
+    kwargs |= {"accumulator": artifact.accumulator, "tf32": artifact.precision == "tf32"}
+    return Exercise("gemm", (a, b), kwargs | {"epilogue": graph and graph.name, "operands": operands}, guarded)
+
+
+def _epilogue_operands(artifact: Artifact, result: tuple[int, ...], guarded: dict[str, Guarded]) -> dict[str, object]:
+    """Adds the extra outputs to `guarded`. The parity of M varies the choices and the alignment."""
+    graph, in_dtype, out_dtype = artifact.epilogue, artifact.operands["a"].dtype, artifact.operands["out"].dtype
+    m = result[-2]
+    operands: dict[str, object] = {}
+    for port in graph.ports if graph else ():
+        if port.kind in ("scalar", "choice"):
+            operands[port.name] = port.options[m % len(port.options)] if port.options else 0.75
+            continue
+        dtype = port_dtype(port, in_dtype, out_dtype)
+        shape, operand = port_shape(port, result), Operand(dtype, "row", 16 if m % 2 else ITEMSIZE[dtype])
+        if port.source is None:
+            is_scale = port.name.startswith("scale_")
+            size = 2.0**-10 if is_scale and in_dtype in INT8 else 1.0
+            operands[port.name] = _input(shape, operand, size, exact=is_users(graph), is_scale=is_scale)
+        else:
+            output = guarded[tensor_name(port.name)] = Guarded(shape, operand)
+            operands[port.name] = output.tensor
+    return operands

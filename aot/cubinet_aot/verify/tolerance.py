@@ -1,0 +1,40 @@
+"""How close a result must come to its operation's reference."""
+
+import torch
+from torch import Tensor
+
+from cubinet import Artifact
+from cubinet.format.dtypes import FLOAT8
+
+
+def as_bits(tensor: Tensor) -> Tensor:
+    return tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
+
+
+def _accumulation_error(artifact: Artifact, k: int) -> float:
+    """As a share of a typical value."""
+    error = 2e-5
+    if artifact.accumulator == "float16" or artifact.precision == "fast":
+        error = 3e-2
+    elif artifact.precision == "tf32" or any(operand.dtype in FLOAT8 for operand in artifact.operands.values()):
+        error = 5e-3
+    return max(error, k / 16 * 2**-23)  # tensor cores truncate the sum after each 16 of K
+
+
+def mismatch(found: Tensor, expected: Tensor, artifact: Artifact, k: int = 0) -> str | None:
+    """A reference in the result's own dtype must be met to the bit. Otherwise both roundings are allowed for."""
+    if expected.dtype == found.dtype:
+        wrong = as_bits(found) != as_bits(expected)
+    elif not found.is_floating_point():
+        wrong = found.view(torch.int32) != expected.long().int()
+    else:
+        rounded, typical = expected.to(found.dtype), expected.nan_to_num(0, 0, 0).square().mean().sqrt()
+        allowed = torch.finfo(found.dtype).eps * expected.abs()
+        allowed += _accumulation_error(artifact, k) * (typical + expected.abs())
+        is_same = (found == rounded) | (found.isnan() & rounded.isnan())
+        wrong = ~(is_same | ((found.double() - expected).abs() <= allowed))
+    if not wrong.any():
+        return None
+    first = tuple(wrong.nonzero()[0].tolist())
+    example = f"at {first} it is {found[first].item()}, not {expected.expand_as(found)[first].item()}"
+    return f"{int(wrong.sum())} of {wrong.numel()} values differ; {example}"

@@ -1,0 +1,71 @@
+"""The manifest entry that would serve a GEMM. A property test holds it to what the families really build."""
+
+from cubinet.format.dtypes import FLOAT8, FLOATS, INT8, ITEMSIZE, product_dtype
+from cubinet.format.toml import Value
+from cubinet.format.view import MAX_ALIGNMENT, Access
+from cubinet.ops.gemm.traits import LINEAR_EPILOGUES, Traits
+
+_BUILT_IN = (*LINEAR_EPILOGUES, "alpha_beta", "scaled", "gated")
+_GATE_BLOCK = 8  # Hopper's gated artifacts need a multiple of this many columns
+
+
+def obstacle(traits: Traits, arch: str, *, is_gated: bool) -> str | None:
+    """Why no entry would serve it, if so."""
+    is_float8 = traits.a.dtype in FLOAT8
+    if (is_float8 or traits.mode.grouped) and arch != "sm_90a":
+        return "float8 and grouped GEMMs need sm_90"
+    if is_float8 and is_gated and traits.out.multiple[1] < _GATE_BLOCK:
+        return f"a gate on float8 needs a multiple of {_GATE_BLOCK} columns"
+    return None
+
+
+def manifest_entry(traits: Traits, *, is_gated: bool) -> dict[str, Value]:
+    """Its keys, but for those that keep their defaults."""
+    a, b, out, mode = traits.a, traits.b, traits.out, traits.mode
+    if is_gated:
+        b = b._replace(row=0)  # no family gates a row-major B
+    if mode.grouped:
+        out = out._replace(column=0)  # groups are written by rows, or else element by element
+    a_layout, b_layout, out_layout = _layout(a, "row"), _layout(b, "column"), _layout(out, "row")
+    entry: dict[str, Value] = {"dtype": a.dtype, "a_layout": a_layout, "b_layout": b_layout, "out_layout": out_layout}
+
+    if b.dtype != a.dtype:
+        entry["b_dtype"] = b.dtype
+    if out.dtype != product_dtype(a.dtype):
+        entry["out_dtype"] = out.dtype
+    if mode.accumulator:
+        entry["accumulator"] = mode.accumulator
+    if mode.precision != "full":
+        entry["precision"] = mode.precision
+
+    alignment = min(a.under(a_layout), b.under(b_layout))
+    if alignment < MAX_ALIGNMENT:
+        # Accesses of two bytes cannot stop at an odd edge; those of one element always can.
+        entry["alignment"] = alignment if alignment > 2 else ITEMSIZE[a.dtype]
+    rows, columns = out.multiple
+    line = rows if out_layout == "column" else columns
+    if is_gated and columns < _GATE_BLOCK:
+        line = 1
+    out_alignment = min(out.under(out_layout), line * ITEMSIZE[out.dtype])
+    if out_alignment < MAX_ALIGNMENT:
+        entry["out_alignment"] = out_alignment
+
+    epilogue = mode.epilogues[0]
+    if mode.block_scaled:
+        entry["scaling"] = "block"
+    elif epilogue == "scaled" and a.dtype in (*FLOAT8, "int8"):
+        entry["scaling"] = "row"
+    elif epilogue not in _BUILT_IN:
+        entry["epilogue"] = f"FILE.py:{epilogue}"
+    elif epilogue != "none":
+        entry["epilogue"] = epilogue
+    elif a.dtype in INT8 and out.dtype in FLOATS:
+        entry["epilogue"] = "bias"  # integer sums become floats only in an epilogue
+    if mode.grouped:
+        entry["grouped"] = True
+    return entry
+
+
+def _layout(access: Access, usual: str) -> str:
+    """The one under which the tensor is best aligned."""
+    return max((usual, "row", "column", "any"), key=access.under)

@@ -1,0 +1,95 @@
+"""What the GEMM operations share in checking their tensors, and in seeing them as batches of matrices."""
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import NamedTuple
+
+from cubinet.errors import ArgumentError
+from cubinet.format.dtypes import FLOAT8, FLOATS, INT8, product_dtype
+from cubinet.format.view import View
+from cubinet.ops.workload import Workload
+
+Strides = tuple[int, ...]
+
+
+class Folded(NamedTuple):
+    """Leading axes seen as two. `strides` has each tensor's by batch, row and column."""
+
+    batches: int
+    rows: int
+    strides: dict[str, Strides]
+
+
+def check_dtypes(views: Mapping[str, View], a_name: str, b_name: str, out_dtype: str) -> None:
+    """That the two can be multiplied, and give a result of this type."""
+    a, b = views[a_name].dtype, views[b_name].dtype
+    if a not in (inputs := (*FLOATS, *INT8, *FLOAT8)):
+        raise ArgumentError(f"{a_name} is {a}; a GEMM takes {', '.join(inputs)}")
+    if a != b and not (a in FLOAT8 and b in FLOAT8):
+        raise ArgumentError(f"{a_name} is {a} and {b_name} is {b}; they must be the same")
+    if out_dtype not in FLOATS and out_dtype != product_dtype(a):
+        results = dict.fromkeys((product_dtype(a), *FLOATS))
+        raise ArgumentError(f"the result of a {a} GEMM can be {', '.join(results)}, not {out_dtype}")
+
+
+def check_halves(count: int, what: str) -> None:
+    if count % 2:
+        raise ArgumentError(f"{what} are a gate half and an up half, so {count} of them cannot be")
+
+
+def as_matrices(view: View, batches: int = 1) -> View:
+    """A 2-D view is the same for every batch."""
+    strides = view.strides if len(view.shape) == 3 else (0, *view.strides)
+    return View((batches, *view.shape[-2:]), strides, view.dtype, view.alignment)
+
+
+def _merged(extents: Sequence[int], strides: Sequence[int]) -> int | None:
+    """The stride of these axes taken as one, if there is one."""
+    merged, reach = None, 0
+    for extent, stride in zip(reversed(extents), reversed(strides), strict=True):
+        if extent > 1:
+            if merged is None:
+                merged = stride
+            elif stride != reach:
+                return None
+            reach = stride * extent
+    return merged or 0
+
+
+def fold(leading: tuple[int, ...], strides: Mapping[str, Strides]) -> Folded | None:
+    """The leading axes of several tensors as batches and rows, with as few batches as can be."""
+    if len(leading) == 1:
+        return Folded(1, leading[0], {name: (0, *own) for name, own in strides.items()})
+    for cut in range(max(1, len(leading))):
+        folded: dict[str, Strides] = {}
+        for name, own in strides.items():
+            by_batch, by_row = _merged(leading[:cut], own[:cut]), _merged(leading[cut:], own[cut:-1])
+            if by_batch is not None and by_row is not None:
+                folded[name] = by_batch, by_row, own[-1]
+        if len(folded) == len(strides):
+            return Folded(prod(leading[:cut]), prod(leading[cut:]), folded)
+    return None
+
+
+def weight_shape(workload: Workload) -> tuple[int, int]:
+    """N and K."""
+    if not workload.shape:
+        raise ArgumentError("the key shape is missing")
+    if len(workload.shape) != 2:
+        raise ArgumentError(
+            f"shape: {list(workload.shape)} is not 2 positive whole numbers, such as [4096, 1024] for N and K"
+        )
+    return workload.shape[0], workload.shape[1]
+
+
+def example_b(workload: Workload, *groups: int) -> View:
+    """A workload's weights as (K, N), after any leading axis."""
+    n, k = weight_shape(workload)
+    strides = (1, k) if workload.b_layout == "column" else (n, 1)
+    return View.of((*groups, k, n), (*(n * k for _ in groups), *strides), workload.dtype)
+
+
+def workload_for(op: str, a: View, b: View) -> Workload:
+    """The keys that every GEMM's workload has, for a `b` that ends in (K, N)."""
+    k, n = b.shape[-2:]
+    return Workload(op, a.dtype, (n, k), b_layout="row" if b.strides[-2] > 1 else "column")

@@ -1,0 +1,63 @@
+"""What decides whether an artifact accepts a GEMM. Calls that differ only in their extents share it."""
+
+from functools import cache
+from typing import NamedTuple
+
+from cubinet.format.schema import Artifact
+from cubinet.format.view import Access
+
+# With their switches off these built-ins change nothing, so each can stand in for one that does less.
+LINEAR_EPILOGUES = {
+    "none": set(),
+    "bias": {"bias"},
+    "activation": {"activation"},
+    "residual": {"residual"},
+    "linear": {"bias", "activation", "residual"},
+}
+
+
+@cache
+def linear_epilogues(*needed: str) -> tuple[str, ...]:
+    """The built-ins that have these parts, the closest first."""
+    return tuple(name for name, parts in LINEAR_EPILOGUES.items() if parts.issuperset(needed))
+
+
+class Mode(NamedTuple):
+    """What a GEMM asks for besides its tensors."""
+
+    epilogues: tuple[str, ...]  # any of these will do, the closest first
+    accumulator: str | None = None  # None is the accurate one
+    precision: str = "full"  # the lowest allowed
+    block_scaled: bool = False
+    grouped: bool = False
+
+
+class Traits(NamedTuple):
+    a: Access
+    b: Access
+    out: Access
+    mode: Mode
+    k_ceiling: int  # the next power of two, where an artifact might have a limit below it
+
+    def refusals(self, artifact: Artifact, accurate: str) -> list[str]:
+        """Every constraint of the artifact that they break. `accurate` is the accumulator that any call accepts."""
+        mode, operands = self.mode, artifact.operands
+        reasons = [
+            self.a.refusal("a", operands["a"]),
+            self.b.refusal("b", operands["b"]),
+            self.out.refusal("out", operands["out"]),
+        ]
+        if artifact.accumulator not in (mode.accumulator, accurate):
+            reasons.append(f"it accumulates in {artifact.accumulator}, and the call needs {accurate}")
+        if artifact.precision not in ("full", mode.precision):
+            reasons.append(f"it has the lower precision {artifact.precision!r}, which the call did not allow")
+        epilogue = artifact.epilogue.name if artifact.epilogue else "none"
+        if epilogue not in mode.epilogues:
+            reasons.append(f"its epilogue is {epilogue!r}, and the call needs {mode.epilogues[0]!r}")
+        if artifact.max_k is not None and artifact.max_k < self.k_ceiling:
+            reasons.append(f"it needs K to be at most {artifact.max_k}")
+        if artifact.block_scaled != mode.block_scaled:
+            reasons.append("it needs block scales" if artifact.block_scaled else "it takes no block scales")
+        if artifact.grouped != mode.grouped:
+            reasons.append("it needs groups" if artifact.grouped else "it takes no groups")
+        return [reason for reason in reasons if reason]

@@ -1,0 +1,1 @@
+"""`linear`, and the layers that it shares with `gated_linear`."""

@@ -1,0 +1,88 @@
+"""Valid calls of each built-in operation on meta tensors, with every sort of layout, alignment and type."""
+
+import torch
+
+from tests.support import meta, random_view
+
+BF16, F16, F32, I8, U8 = torch.bfloat16, torch.float16, torch.float32, torch.int8, torch.uint8
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+FLOATS = [BF16, F16, F32]
+
+
+def _extents(generator):
+    return [generator.choice([1, 2, 7, 8, 12, 64, 100, 256]) for _ in range(3)]
+
+
+def _out_dtype(generator, dtype):
+    usual = {I8: torch.int32, U8: torch.uint32, E4M3: BF16}.get(dtype, dtype)
+    return generator.choice([usual, usual, usual, *FLOATS])
+
+
+def _gemm(generator):
+    (m, n, k), dtype = _extents(generator), generator.choice([*FLOATS, I8, U8, E4M3])
+    batch = generator.choice([(), (), (3,)])
+    a, b = random_view(generator, (*batch, m, k), dtype), random_view(generator, (*batch, k, n), dtype)
+    kwargs = {"out": random_view(generator, (*batch, m, n), _out_dtype(generator, dtype))}
+    kwargs["tf32"] = generator.random() < 0.3
+    if dtype == F16 and generator.random() < 0.3:
+        kwargs["accumulator"] = "float16"
+    if kwargs["out"].is_floating_point() and generator.random() < 0.3:
+        kwargs |= {"epilogue": "alpha_beta", "operands": {"alpha": 0.5, "beta": 2.0}}
+    return (a, b), kwargs
+
+
+def _linear(generator):
+    (m, n, k), dtype = _extents(generator), generator.choice([*FLOATS, I8, E4M3])
+    leading = generator.choice([(m,), (m,), (2, m)])
+    x, weight = random_view(generator, (*leading, k), dtype), random_view(generator, (n, k), dtype)
+    out = random_view(generator, (*leading, n), _out_dtype(generator, dtype))
+    kwargs = {"out": out, "tf32": generator.random() < 0.3}
+    if out.is_floating_point() and generator.random() < 0.5:
+        kwargs |= {"activation": "relu", "residual": random_view(generator, out.shape, out.dtype)}
+    return (x, weight), kwargs
+
+
+def _gated_linear(generator):
+    (m, n, k), dtype = _extents(generator), generator.choice([*FLOATS, E4M3])
+    x, weight = random_view(generator, (m, k), dtype), random_view(generator, (2 * n, k), dtype)
+    return (x, weight), {"out": random_view(generator, (m, n), _out_dtype(generator, dtype))}
+
+
+def _block_scales(generator, m, n, k, *groups):
+    k_blocks, n_blocks = -(-k // 128), -(-n // 128)
+    return random_view(generator, (m, k_blocks), F32), random_view(generator, (*groups, k_blocks, n_blocks), F32)
+
+
+def _scaled_gemm(generator):
+    (m, n, k), (a_dtype, b_dtype) = _extents(generator), generator.choice([(E4M3, E4M3), (E4M3, E5M2), (I8, I8)])
+    a, b = random_view(generator, (m, k), a_dtype), random_view(generator, (k, n), b_dtype)
+    scales = meta(m, 1, dtype=F32), meta(1, n, dtype=F32)
+    if a_dtype != I8 and generator.random() < 0.5:
+        scales = _block_scales(generator, m, n, k)
+    out = random_view(generator, (m, n), generator.choice(FLOATS))
+    return (a, b, *scales), {"out": out, "fast_accumulate": generator.random() < 0.3}
+
+
+def _grouped_gemm(generator):
+    (m, n, k), dtype = _extents(generator), generator.choice([BF16, F16, E4M3])
+    a, b = random_view(generator, (m, k), dtype), random_view(generator, (3, k, n), dtype)
+    kwargs = {"out": random_view(generator, (m, n), _out_dtype(generator, dtype))}
+    if dtype == E4M3:
+        kwargs["scale_a"], kwargs["scale_b"] = _block_scales(generator, m, n, k, 3)
+    return (a, b, meta(3, dtype=torch.int32)), kwargs
+
+
+def _copy(generator):
+    shape, dtype = _extents(generator)[: generator.randint(1, 3)], generator.choice([*FLOATS, U8, torch.int64])
+    out_dtype = generator.choice([dtype, *FLOATS, E4M3]) if dtype in FLOATS else dtype
+    return (random_view(generator, shape, dtype),), {"out": random_view(generator, shape, out_dtype)}
+
+
+RANDOM_CALLS = {
+    "gemm": _gemm,
+    "linear": _linear,
+    "gated_linear": _gated_linear,
+    "scaled_gemm": _scaled_gemm,
+    "grouped_gemm": _grouped_gemm,
+    "copy": _copy,
+}
