@@ -80,7 +80,7 @@ def accelerate(model: torch.nn.Module, kernels: Kernels) -> Acceleration:
         kernels: from `load`.
 
     Returns:
-        The layers that were taken, and why each of the others was left.
+        The layers that were taken, their share of the weights' bytes, and why each of the others was left.
     """
     from cubinet.torch.accelerate import accelerate
 

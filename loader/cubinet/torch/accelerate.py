@@ -16,6 +16,7 @@ from cubinet.runtime.layers import Acceleration
 from cubinet.torch import gpu, private
 from cubinet.torch.precision import allows_tf32, keeps_up_with_tf32
 from cubinet.torch.tensors import kernel_refusal
+from cubinet.torch.weights import is_conv1d, is_linear, split
 
 _PROBES = (1, 3)  # rows: what an artifact accepts can differ for one row, and for an odd number
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -70,13 +71,9 @@ class _AcceleratedConv1D(_Accelerated):
         return super().forward(x) if result is None else result
 
 
-def _is_conv1d(kind: type) -> bool:
-    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
-
-
 @cache
 def _accelerated_class(base: type) -> type[_Accelerated]:
-    mixin = _AcceleratedConv1D if _is_conv1d(base) else _AcceleratedLinear
+    mixin = _AcceleratedConv1D if is_conv1d(base) else _AcceleratedLinear
     return type(base.__name__, (mixin, base), {"__module__": base.__module__, "_cubinet_base": base})
 
 
@@ -108,7 +105,7 @@ def _probe(weight: Tensor, rows: int) -> View:
 
 
 def _reason_to_leave(layer: Any, base: type[Module], kernels: Kernels) -> str | None:
-    if not _is_conv1d(base) and base.forward is not Linear.forward:
+    if not is_conv1d(base) and base.forward is not Linear.forward:
         return "its class has a forward of its own"
     if "forward" in vars(layer):
         return "its forward was already replaced"
@@ -118,7 +115,7 @@ def _reason_to_leave(layer: Any, base: type[Module], kernels: Kernels) -> str | 
         return f"its weight is a {type(layer.weight).__name__}, which may compute in its own way"
     if refusal := kernel_refusal("its weight", layer.weight):
         return refusal
-    weight = layer.weight.T if _is_conv1d(base) else layer.weight
+    weight = layer.weight.T if is_conv1d(base) else layer.weight
     try:
         for rows in _PROBES:
             if not kernels.find("linear", _probe(weight, rows), weight, layer.bias):
@@ -129,19 +126,21 @@ def _reason_to_leave(layer: Any, base: type[Module], kernels: Kernels) -> str | 
 
 
 def accelerate(model: Module, kernels: Kernels) -> Acceleration:
-    report = Acceleration([], {})
+    taken: list[str] = []
+    left: dict[str, str] = {}
     for name, layer in model.named_modules():
         # A layer that was accelerated before, and parametrized since, keeps the class that it has.
         base = vars(type(layer)).get("_cubinet_base", type(layer))
-        if not (_is_conv1d(base) or issubclass(base, Linear)):
+        if not is_linear(base):
             continue
         if reason := _reason_to_leave(layer, base, kernels):
-            report.left[name] = reason
+            left[name] = reason
             continue
-        weight: Any = layer.weight.T if _is_conv1d(base) else layer.weight
+        weight: Any = layer.weight.T if is_conv1d(base) else layer.weight
         bias: Any = layer.bias
         has_tf32 = weight.dtype == torch.float32 and keeps_up_with_tf32(kernels, _probe(weight, 3), weight, bias)
         layer.__class__ = _accelerated_class(base)
-        vars(layer)["_cubinet"] = _Route(kernels, _is_conv1d(base), has_tf32 or kernels.batch_invariant)
-        report.taken.append(name)
-    return report
+        vars(layer)["_cubinet"] = _Route(kernels, is_conv1d(base), has_tf32 or kernels.batch_invariant)
+        taken.append(name)
+    nbytes = split(model, set(taken))
+    return Acceleration(taken, left, nbytes.taken, nbytes.left)

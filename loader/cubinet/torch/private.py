@@ -63,6 +63,9 @@ CALL_SOURCE = Private("torch._dynamo.source:CallFunctionNoArgsSource")
 EQUALS_MATCH = Private("torch._dynamo.guards:GuardBuilder.EQUALS_MATCH")
 INSTALL_GUARD = Private("torch._dynamo.guards:install_guard")
 
+# Counting a model's weights, with none of the hooks that `state_dict` runs.
+SAVE_OWN_STATE = Private("torch.nn:Module._save_to_state_dict")
+
 # The Inductor pass.
 GRAPH_PASS = Private("torch._inductor.custom_graph_pass:CustomGraphPass")
 

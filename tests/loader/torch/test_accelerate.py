@@ -175,3 +175,29 @@ def test_a_parametrization_can_be_added_and_removed(k, layer, whole):
     assert torch.equal(layer(x), x @ -w.T + layer.bias) and not cubinet.accelerate(layer, k).taken
     torch.nn.utils.parametrize.remove_parametrizations(layer, "weight", leave_parametrized=False)
     assert torch.equal(layer(x), x @ w.T + layer.bias) and counts(k) == [2, 0]
+
+
+def test_the_report_gives_the_share_of_bytes(k, device):
+    model = torch.nn.Module()
+    model.attention = Linear(16, 16, bias=False)
+    model.experts = torch.nn.ParameterList([torch.empty(30, 16, 16)])
+    model.wide = Linear(16, 8, bias=False, dtype=torch.float64)
+    model.register_buffer("mask", torch.empty(1000), persistent=False)
+    report = cubinet.accelerate(model.to(device), k)
+    assert (report.taken_bytes, report.left_bytes) == (1024, {"experts": 30720, "linear layers": 1024})
+    assert str(report).splitlines()[:3] == [
+        "took 1 linear layers: 3.1% of 32.8 kB of weights",
+        "left experts: 93.8%",
+        "left linear layers: 3.1%",
+    ]
+
+
+@pytest.mark.parametrize("tie", [lambda weight: weight, Parameter], ids=["one parameter", "one memory"])
+def test_tied_weights_count_once(k, device, tie):
+    model = torch.nn.Sequential(torch.nn.Embedding(64, 16), Linear(16, 64, bias=False)).to(device)
+    model[1].weight = tie(model[0].weight)
+    assert str(cubinet.accelerate(model, k)) == "took 1 linear layers: 100% of 4.1 kB of weights"
+
+
+def test_a_model_with_no_weights_yet_has_a_report(k):
+    assert str(cubinet.accelerate(torch.nn.LazyConv1d(4, 3), k)) == "took 0 linear layers: 0% of 0 B of weights"
