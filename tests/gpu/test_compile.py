@@ -1,6 +1,6 @@
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 
@@ -24,13 +24,12 @@ def assert_same(found, expected):
 @pytest.mark.parametrize("name", CALLS)
 def test_every_call_compiles_once_for_any_m(kernels, name, mode):
     make, call = CALLS[name]
-    backend = CompileCounterWithBackend("inductor")
-    how = {"backend": backend} if mode == "default" else {"mode": mode}
-    compiled = torch.compile(lambda *args: call(kernels, *args), fullgraph=True, dynamic=True, **how)
+    counters.clear()
+    compiled = torch.compile(lambda *args: call(kernels, *args), fullgraph=True, dynamic=True, mode=mode)
     for m in (5, 37, 37, 37, 600):
         args = make(m, "cuda")
         assert_same(compiled(*args), call(kernels, *args))
-    assert backend.frame_count == (mode == "default")
+    assert counters["stats"]["unique_graphs"] == 1
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 import cubinet
 import cubinet.runtime.launcher
-from tests.gpu.support import DEFAULT, assert_close, normal, run_python, small_integers
+from tests.gpu.support import DEFAULT, EXTRA, assert_close, normal, run_python, small_integers
 
 
 def test_a_cached_call_still_checks_alignment(default):
@@ -110,11 +110,11 @@ def test_the_first_call_of_a_forked_process_is_captured_with_no_side_effects():
 
 
 def test_the_launch_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(cubinet.runtime.launcher, "MAX_LAUNCHES", 8)
+    monkeypatch.setattr(cubinet.runtime.launcher, "MAX_CACHED", 8)
     kernels, x, weight = cubinet.load(DEFAULT), small_integers(40, 64), small_integers(64, 64)
     for m in [*range(1, 40)] * 2:
         assert torch.equal(kernels.linear(x[:m], weight), x[:m] @ weight.T)
-    assert len(kernels._launches) == 8
+    assert len(kernels._cache) == 8
 
 
 def test_a_damaged_library_is_not_loaded(default, tmp_path):
@@ -129,6 +129,24 @@ def test_a_damaged_library_is_not_loaded(default, tmp_path):
 
 def test_preload_loads_all_that_this_gpu_can_use(default):
     assert default.preload() == len(default.find(arch="sm_90")) > 0
+
+
+AFTER_PRELOAD = """
+import torch, cubinet
+from tests.gpu.support import DEFAULT, EXTRA
+kernels = cubinet.load(DEFAULT, EXTRA)
+x, out = torch.ones(512, 512, device="cuda").bfloat16(), torch.empty(512, 512, device="cuda").bfloat16()
+wide, total = x.float(), x.float()
+kernels.preload()
+with torch.cuda.stream(busy := torch.cuda.Stream()):
+    torch.cuda._sleep(4 * 10**9)
+kernels.gemm(x, x, out=out), kernels.copy(x.T, out=out), kernels.run("add", wide, wide, total)
+print(busy.query())
+"""
+
+
+def test_after_preload_a_first_launch_waits_for_no_other_stream():
+    assert run_python("-c", AFTER_PRELOAD).split() == ["False"]
 
 
 def test_the_entry_checks_tensors_for_any_caller(default):
@@ -165,6 +183,21 @@ def test_batch_invariance(n, k, dtype):
         for m in (1, 2, 8, 17, 33, 64, 100, 128, 300, 512, 1024, 2500):
             for start in (0, 77, 4200 - m):
                 assert torch.equal(call(x[start : start + m]), whole[start : start + m]), m
+
+
+def test_batch_invariance_holds_for_a_rows_sum():
+    kernels = cubinet.load(DEFAULT, EXTRA, batch_invariant=True)
+    a, b = normal(600, 256, dtype=torch.float16), normal(1004, 256, dtype=torch.float16).T
+
+    def row_sums(a):
+        shapes = {"row": (1, b.shape[1]), "column": (len(a), 1), "all": (1, 1)}
+        outputs = {f"{how}_{to}": a.new_empty(shapes[to]).float() for how in ("sum", "max", "min") for to in shapes}
+        kernels.gemm(a, b, epilogue="reductions", operands=outputs | {"shift": 0.0}, out_dtype=torch.float32)
+        return outputs["sum_column"]
+
+    whole = row_sums(a)
+    for m in (1, 16, 65, 128, 300):
+        assert torch.equal(row_sums(a[7 : 7 + m]), whole[7 : 7 + m]), m
 
 
 ROUNDS = 1000
@@ -211,3 +244,11 @@ def test_two_streams_replaying_graphs_match_the_serial_result(default):
                 graph.replay()
     torch.cuda.synchronize()
     assert [int(lane[2]) for lane in lanes] == [0, 0]
+
+
+def test_a_launch_that_cuda_refuses_names_the_kernel_and_spoils_no_later_one(kernels):
+    with pytest.raises(cubinet.LaunchError, match=r"could not launch .*stepper.*cudaError.*Check the grid"):
+        kernels.run("stepper", torch.zeros(2, 2048, device="cuda"), 1.0, 1)
+    total = torch.zeros(2, 8, device="cuda") + 1
+    kernels.run("stepper", total, 2.0, 1)
+    assert (total == 3).all()

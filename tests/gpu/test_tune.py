@@ -8,10 +8,15 @@ from cubinet_aot.tune import tuner as tune
 from tests.gpu.support import ROOT
 
 CASES = [
-    Case("layer", (768, 1024), 8, bias=True, activation="gelu"),
-    Case("layer", (768, 1024), 200, op="gated_linear"),
-    Case("layer", (768, 1024), 32, "float8_e4m3fn", "scaled_gemm"),
-    Case("layer", (768, 1024), 64, "float8_e4m3fn", "scaled_gemm", scaling="block"),
+    Case.of((768, 1024), 8, bias=True, activation="gelu"),
+    Case.of((768, 1024), 24, residual=True),
+    Case.of((768, 1024), 200, op="gated_linear"),
+    Case.of((768, 1024), 48, op="gemm", epilogue="alpha_beta"),
+    Case.of((768, 1024), 32, op="scaled_gemm", dtype="float8_e4m3fn"),
+    Case.of((768, 1024), 64, op="scaled_gemm", dtype="float8_e4m3fn", scaling="block"),
+    Case.of((768, 1024), 96, op="grouped_gemm", groups=8),
+    Case.of((768, 1024), 96, op="grouped_gemm", groups=8, dtype="float8_e4m3fn", scaling="block"),
+    Case.of((768,), 512, op="copy", permute=(1, 0)),
 ]
 
 
@@ -27,7 +32,7 @@ def test_tuning_writes_winners_and_resumes(kernels, tmp_path):
     labels = {artifact.name.rpartition("/")[2] for artifact in kernels.find()}
     for case in CASES:
         (row,) = table.problems[case.problem().tuning_key]
-        assert row.m == case.m and row.variant in labels and row.microseconds > 0
+        assert row.m == case.problem().tuning_m and row.variant in labels and row.microseconds > 0
 
 
 def test_a_wrong_candidate_stops_the_tuning(kernels, tmp_path, monkeypatch):

@@ -6,11 +6,11 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import cubinet
+from cubinet import errors
 from cubinet.format.schema import sha256
 from cubinet_aot.manifest.imports import Import, imports_of
 
-ROOTS = {"cubinet": Path(cubinet.__file__).parent, "cubinet_aot": Path(__file__).parents[1]}
+ROOTS = {"cubinet": Path(errors.__file__).parent, "cubinet_aot": Path(__file__).parents[1]}
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 

@@ -87,7 +87,7 @@ class Operations:
             elif isinstance(value, float):
                 passed.append((name, "number", ""))
                 scalars.append(value)
-            elif hasattr(value, "data_ptr"):
+            elif not isinstance(value, int) and hasattr(value, "data_ptr"):  # Dynamo cannot ask that of a symbol
                 passed.append((name, "tensor", ""))
                 tensors.append(value)
             elif value is not None:

@@ -72,6 +72,7 @@ class Launcher(Operations):
             raise ArgumentError(f"{passed.spec.name}() cannot use the options {passed.options}")
         cached = self._bind(call, problem, gpu)
         out = cached.run(passed.tensors, passed.scalars)
+        assert out is not None, "a call was declined by what was just bound for it"
         cached.tally.calls += 1
         with self._lock:
             others = self._cache.pop(key, ())

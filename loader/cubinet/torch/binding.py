@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -38,8 +39,13 @@ class Checks:
         return [(name, tensor) for name, tensor in zip(self._names, tensors, strict=True) if tensor is not None]
 
     def derivatives(self, tensors: Sequence[Tensor | None]) -> None:
-        for name, tensor in self._given(tensors):
-            check_no_derivative(name, tensor)
+        # Beneath a dispatch mode the keys are off by which autograd is asked for a tangent.
+        with ExitStack() as keys:
+            if not torch.is_inference_mode_enabled():
+                for key in (torch.DispatchKey.AutogradFunctionality, torch.DispatchKey.ADInplaceOrView):
+                    keys.enter_context(private.EXCLUDE_KEY()(key, False))
+            for name, tensor in self._given(tensors):
+                check_no_derivative(name, tensor)
 
     def storages(self, tensors: Sequence[Tensor | None]) -> None:
         for name, tensor in self._given(tensors):

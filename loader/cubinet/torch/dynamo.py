@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cubinet.errors import ArgumentError
 from cubinet.ops.spec import Given, Number
 from cubinet.torch import operators, private
 
-_comptime, _is_batched = private.COMPTIME(), private.IS_BATCHED()
+_comptime = private.COMPTIME()
 
 
 def record(kernels: str, op: str, tensors: Sequence[Any], options: Given, scalars: Sequence[Number]) -> Tensor | None:
@@ -18,18 +17,24 @@ def record(kernels: str, op: str, tensors: Sequence[Any], options: Given, scalar
     numbers = [*numbers, *scalars]
     for number in numbers:  # noqa: B007  (the callback reads it)
         _comptime(_guard_the_sign_of_zero)
-    call, names, written = _spell(kernels, op, constants)
+    call, names, written = _spell(kernels, op, constants, operators.are_floats(numbers))
     for name, tensor in zip(names, tensors, strict=True):
         if tensor is not None:
             operators.check_plain(name, tensor)
-            if _is_batched(tensor):
-                raise ArgumentError(f"{name} is batched by vmap, which this call cannot follow")
+            _comptime(_refuse_a_transform)
     return operators.call_operator(kernels, operators.Spelled(call, names, written), [*tensors], numbers)
 
 
 @torch.compiler.assume_constant_result
-def _spell(kernels: str, op: str, options: Given) -> tuple[Any, ...]:
-    return tuple(operators.spell(kernels, op, options))
+def _spell(kernels: str, op: str, options: Given, are_floats: tuple[bool, ...]) -> tuple[Any, ...]:
+    return tuple(operators.spell(kernels, op, options, are_floats))
+
+
+def _refuse_a_transform(context: Any) -> None:
+    """Traced code cannot ask this. Without `fullgraph` the call then runs eagerly, and is refused there."""
+    if private.IS_TRANSFORMED()(context.get_local("tensor").as_proxy().node.meta["example_value"]):
+        name = context.get_local("name").as_python_constant()
+        context.graph_break(f"cubinet.ArgumentError: {name} is under vmap, grad or jvp, which this call cannot follow")
 
 
 def _guard_the_sign_of_zero(context: Any) -> None:

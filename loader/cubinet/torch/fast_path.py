@@ -60,7 +60,14 @@ def binder(outline: Outline) -> Callable[..., Bound]:
         "    return run",
     ]
     private.DUAL_LEVEL()
-    names = {"forward_ad": forward_ad, "is_grad_enabled": torch.is_grad_enabled, "changed": private.INCREMENT_VERSION()}
+    names = {
+        "forward_ad": forward_ad,
+        "is_grad_enabled": torch.is_grad_enabled,
+        "changed": private.INCREMENT_VERSION(),
+        "count_modes": private.COUNT_DISPATCH_MODES(),
+        "is_excluded": private.IS_KEY_EXCLUDED(),
+        "python_key": torch.DispatchKey.Python,
+    }
     exec(compile("\n".join(source), "<cubinet's cached call>", "exec"), names)
     return names["bind"]
 
@@ -88,6 +95,9 @@ def _checks(outline: Outline) -> Iterator[str]:
     absent = [f"t{i} is not None or " for i in range(outline.tensors) if i not in given]
     yield f"{_listed('t', range(outline.tensors))}= tensors"
     yield f"if {''.join(absent)}not is_alike({_listed('t', given)}):"
+    yield "    return None"
+    # `is_alike` overlooks torch's own modes, such as that of `make_fx`.
+    yield "if count_modes() and not is_excluded(python_key):"
     yield "    return None"
     # The artifact was chosen for these addresses' alignment.
     yield from (f"at{i} = t{i}.data_ptr()" for i in given)

@@ -96,7 +96,7 @@ class _Pass(_GraphPass):
         """A call, made where `at` is, takes the place of `last`."""
         graph, name = at.graph, self.kernels.name
         with graph.inserting_before(at):
-            args: Any = name, operators.spell(name, op, options).call, [*tensors], []
+            args: Any = name, operators.spell(name, op, options).call, [*tensors], [], []
             new = graph.call_function(torch.ops.cubinet.call.default, args)
         new.meta.update(last.meta)
         last.replace_all_uses_with(new)

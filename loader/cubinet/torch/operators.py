@@ -1,6 +1,7 @@
 """The operators that stand for Cubinet's calls in a traced graph. The choice by shape is made inside them.
 
 `kernels` names a loader or a plan by its content, and `call` spells the operation and its options.
+Numbers come in two lists, since torch cannot save a list that mixes integers and floats.
 """
 
 import ast
@@ -39,17 +40,36 @@ class _Read(NamedTuple):
     spec: Spec[Any]
     options: Given
     written: tuple[int, ...]
-    has_numbers: bool
+    are_floats: tuple[bool, ...]  # for each number: those among the options, then the scalars
+
+    def named_options(self, kernels: str) -> Any:
+        """With zeros for their numbers, which decide neither the operands nor the result's shape."""
+        return self.spec.options(_with_numbers(self.options, [0] * len(self.options)), launcher_named(kernels).catalog)
+
+    def launch(self, kernels: str, tensors: Tensors, integers: list[int], floats: list[float]) -> Tensor:
+        spec, options, _, are_floats = self
+        scalars: list[Number] = []
+        if are_floats:
+            scalars = [floats.pop(0) if is_float else integers.pop(0) for is_float in are_floats]
+            options = _with_numbers(options, scalars)
+        return launcher_named(kernels)._launch(spec, tensors, options, scalars, False)
 
 
 @cache
 def _read(call: str) -> _Read:
-    op, options, written = ast.literal_eval(call)
-    return _Read(SPECS[op], options, written, _NUMBER in options)
+    op, options, written, are_floats = ast.literal_eval(call)
+    return _Read(SPECS[op], options, written, are_floats)
 
 
 def _is_number(option: object) -> bool:
-    return isinstance(option, (int, float, torch.SymInt, torch.SymFloat)) and not isinstance(option, bool)
+    """Of the kind that an operator can take. An integer past int64 is spelled instead."""
+    if isinstance(option, (torch.SymInt, torch.SymFloat, float)):
+        return True
+    return isinstance(option, int) and not isinstance(option, bool) and -(2**63) <= option < 2**63
+
+
+def are_floats(numbers: Sequence[Number]) -> tuple[bool, ...]:
+    return tuple([isinstance(number, (float, torch.SymFloat)) for number in numbers])
 
 
 def without_numbers(options: Given) -> tuple[Given, list[Number]]:
@@ -63,14 +83,12 @@ def _with_numbers(options: Given, scalars: list[Number]) -> Given:
     return tuple([as_key(scalars.pop(0)) if option == _NUMBER else option for option in options])
 
 
-def spell(kernels: str, op: str, options: Given) -> Spelled:
+def spell(kernels: str, op: str, options: Given, are_floats: tuple[bool, ...] = ()) -> Spelled:
     """For options without numbers."""
-    spec = SPECS[op]
     options = tuple(dtype_name(option) if isinstance(option, torch.dtype) else option for option in options)
-    named = spec.options(_with_numbers(options, [0] * len(options)), launcher_named(kernels).catalog)
-    operands = spec.operands_of(named)
+    operands = SPECS[op].operands_of(_Read(SPECS[op], options, (), are_floats).named_options(kernels))
     written = tuple(position for position, operand in enumerate(operands) if operand.written)
-    return Spelled(repr((op, options, written)), tuple(operand.name for operand in operands), written)
+    return Spelled(repr((op, options, written, are_floats)), tuple(operand.name for operand in operands), written)
 
 
 def is_tracing() -> bool:
@@ -84,12 +102,13 @@ def is_tracing() -> bool:
 def record(launcher: str, passed: Passed) -> Tensor | None:
     """Make a call through the operators, which every dispatch mode sees."""
     options, numbers = without_numbers(passed.options)
-    spelled = spell(launcher, passed.spec.name, options)
+    numbers += passed.scalars
+    spelled = spell(launcher, passed.spec.name, options, are_floats(numbers))
     for name, tensor in zip(spelled.names, passed.tensors, strict=True):
         is_placeholder = isinstance(tensor, (private.FAKE_TENSOR(), private.FUNCTIONAL_TENSOR()))
         if tensor is not None and not is_placeholder:
             check_plain(name, tensor)
-    return call_operator(launcher, spelled, [*passed.tensors], [*numbers, *passed.scalars])
+    return call_operator(launcher, spelled, [*passed.tensors], numbers)
 
 
 def check_plain(name: str, tensor: object) -> None:
@@ -99,18 +118,21 @@ def check_plain(name: str, tensor: object) -> None:
         raise ArgumentError(f"{name} must be a plain strided tensor, and is a {type(tensor).__name__}")
 
 
-def call_operator(kernels: str, spelled: Spelled, tensors: Tensors, scalars: list[Number]) -> Tensor | None:
+def call_operator(kernels: str, spelled: Spelled, tensors: Tensors, numbers: list[Number]) -> Tensor | None:
     """Dynamo traces this function too."""
     call, names, written = spelled
     for name, tensor in zip(names, tensors, strict=True):
         if tensor is not None:
             check_no_derivative(name, tensor)
+    integers = [number for number in numbers if not isinstance(number, (float, torch.SymFloat))]
+    floats = [number for number in numbers if isinstance(number, (float, torch.SymFloat))]
     if tensors[0] is None:
         if written == (0,):
-            return torch.ops.cubinet.call(kernels, call, tensors, scalars)
+            return torch.ops.cubinet.call(kernels, call, tensors, integers, floats)
         tensors[0] = torch.ops.cubinet.new_result(kernels, call, tensors)
     inputs = [None if position in written else tensor for position, tensor in enumerate(tensors)]
-    torch.ops.cubinet.call_into(kernels, call, [tensors[position] for position in written], inputs, scalars)
+    outputs = [tensors[position] for position in written]
+    torch.ops.cubinet.call_into(kernels, call, outputs, inputs, integers, floats)
     return tensors[0]
 
 
@@ -126,24 +148,22 @@ def _new_result(kernels: str, call: str, tensors: Tensors) -> Tensor:
     return first.new_empty(shape, dtype=getattr(torch, dtype))
 
 
-def _call(kernels: str, call: str, tensors: Tensors, scalars: list[Number]) -> Tensor:
-    spec, options, _, has_numbers = _read(call)
-    if not spec.operands:
-        out = _new_result(kernels, call, tensors)
-        _call_into(kernels, call, [out], tensors, scalars)
-        return out
-    if has_numbers:
-        options = _with_numbers(options, scalars)
-    return launcher_named(kernels)._launch(spec, tensors, options, scalars, False)
+def _call(kernels: str, call: str, tensors: Tensors, integers: list[int], floats: list[float]) -> Tensor:
+    read = _read(call)
+    if read.spec.operands:
+        return read.launch(kernels, tensors, integers, floats)
+    out = _new_result(kernels, call, tensors)
+    _call_into(kernels, call, [out], tensors, integers, floats)
+    return out
 
 
-def _call_into(kernels: str, call: str, outputs: Sequence[Tensor], tensors: Tensors, scalars: list[Number]) -> None:
-    spec, options, written, has_numbers = _read(call)
-    for position, output in zip(written, outputs, strict=True):
+def _call_into(
+    kernels: str, call: str, outputs: Sequence[Tensor], tensors: Tensors, integers: list[int], floats: list[float]
+) -> None:
+    read = _read(call)
+    for position, output in zip(read.written, outputs, strict=True):
         tensors[position] = output
-    if has_numbers:
-        options = _with_numbers(options, scalars)
-    launcher_named(kernels)._launch(spec, tensors, options, scalars, False)
+    read.launch(kernels, tensors, integers, floats)
 
 
 def _functionalize(mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> None:
@@ -152,17 +172,16 @@ def _functionalize(mode: Any, operator: Any, types: Any, args: Any, kwargs: Any)
     Torch would rebuild the view from its base, at an offset that is wrong if the base has one too or if it changes
     from call to call. Its own `copy_` gets those right.
     """
-    kernels, call, outputs, tensors, scalars = args
-    spec, options, written, _ = _read(call)
-    named = spec.options(_with_numbers(options, [0] * len(options)), launcher_named(kernels).catalog)
-    operands = spec.operands_of(named)
+    kernels, call, outputs, *inputs = args
+    read = _read(call)
+    operands = read.spec.operands_of(read.named_options(kernels))
     keeps_strides = parsed(kernels).plan is not None  # a plan takes no others
     with mode:
         targets = [_temporary(output, keeps_strides) if _is_view(output) else output for output in outputs]
-        for position, target, output in zip(written, targets, outputs, strict=True):
+        for position, target, output in zip(read.written, targets, outputs, strict=True):
             if target is not output and operands[position].updated:
                 target.copy_(output)
-    mode.__torch_dispatch__(operator, types, (kernels, call, targets, tensors, scalars), kwargs)
+    mode.__torch_dispatch__(operator, types, (kernels, call, targets, *inputs), kwargs)
     with mode:
         for target, output in zip(targets, outputs, strict=True):
             if target is not output:
@@ -195,12 +214,12 @@ def _define(schema: str, real: Callable[..., Any], meta: Callable[..., Any]) -> 
 
 
 _define(
-    "call(str kernels, str call, Tensor?[] tensors, Scalar[] scalars) -> Tensor",
+    "call(str kernels, str call, Tensor?[] tensors, SymInt[] integers, float[] floats) -> Tensor",
     _call,
-    lambda kernels, call, tensors, scalars: _new_result(kernels, call, tensors),
+    lambda kernels, call, tensors, *_: _new_result(kernels, call, tensors),
 )
 _define(
-    "call_into(str kernels, str call, Tensor(a!)[] written, Tensor?[] tensors, Scalar[] scalars) -> ()",
+    "call_into(str kernels, str call, Tensor(a!)[] written, Tensor?[] tensors, SymInt[] integers, float[] floats) -> ()",
     _call_into,
     lambda *_: None,
 )

@@ -45,9 +45,11 @@ DLPACK_EXCHANGE = Private("torch:Tensor.__dlpack_c_exchange_api__")  # without i
 
 # Whether a tracer, a transform or a mode is at work.
 IS_KEY_INCLUDED = Private("torch._C:_dispatch_tls_is_dispatch_key_included")
+IS_KEY_EXCLUDED = Private("torch._C:_dispatch_tls_is_dispatch_key_excluded")
+COUNT_DISPATCH_MODES = Private("torch._C:_len_torch_dispatch_stack")
+EXCLUDE_KEY = Private("torch._C:_SetExcludeDispatchKeyGuard")
 FUNCTION_MODES = Private("torch.overrides:_get_current_function_mode_stack")
 IS_TRANSFORMED = Private("torch._C._functorch:is_functorch_wrapped_tensor")
-IS_BATCHED = Private("torch._C._functorch:is_batchedtensor")
 FAKE_TENSOR = Private("torch._subclasses.fake_tensor:FakeTensor")
 
 # Writing to a view in a functional graph.

@@ -59,5 +59,5 @@ def test_merging_widening_and_splitting_into_runs_keep_every_byte(seed):
     ],
 )
 def test_axes_merge_as_far_as_they_can(source, extents):
-    axes = merged_axes(*views_of([source], ["src"]), View.dense(source.shape, "bfloat16"))
+    axes = merged_axes(view_of(source, "src"), View.dense(source.shape, "bfloat16"))
     assert [axis.extent for axis in axes] == extents

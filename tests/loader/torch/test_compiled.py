@@ -96,7 +96,12 @@ def test_a_float_may_change_from_call_to_call(k, whole, backend):
 
 @pytest.mark.parametrize("backend", ["eager", *BACKENDS])
 @pytest.mark.parametrize(
-    ("dtype", "pads"), [(torch.int32, range(-3, 12)), (torch.float32, [0.0, -0.0, 1.5, 0.0, -0.0, math.nan, 2.5])]
+    ("dtype", "pads"),
+    [
+        (torch.int32, range(-3, 12)),
+        (torch.uint64, [1, 2, 2**64 - 1, 3]),
+        (torch.float32, [0.0, -0.0, 1.5, 0.0, -0.0, math.nan, 2.5]),
+    ],
 )
 def test_a_pad_may_change_from_call_to_call(k, whole, backend, dtype, pads):
     x = whole(2, 3, dtype=dtype)
@@ -138,7 +143,7 @@ def test_a_derivative_is_never_silently_zero(k, whole, transform, fullgraph):
 
     with pytest.raises(cubinet.ArgumentError):
         function(x)
-    with pytest.raises(Exception, match=r"ArgumentError|requires_grad" if fullgraph else r"x (has|is|must|requires)"):
+    with pytest.raises(Exception, match="ArgumentError" if fullgraph else r"x (has|is|must|requires)"):
         torch.compile(function, backend="aot_eager", fullgraph=fullgraph)(x)
 
 
