@@ -46,7 +46,7 @@ def _check_against_reference(plans: Sequence[Plan], trial: Trial, call: Call[Any
     by_row = [each.name for each in call.operands if each.by_row and each.name in call.tensors]
     rows: Any = ...
     if by_row:
-        rows = torch.linspace(0, trial.case.m - 1, min(trial.case.m, _CHECKED_ROWS), device="cuda").long()
+        rows = torch.linspace(0, trial.case.m - 1, min(trial.case.m, _CHECKED_ROWS)).long()
     few = {name: as_bits(call.tensors[name])[rows].view(call.tensors[name].dtype) for name in by_row}
     expected = call.spec.reference(call._replace(tensors={**call.tensors, **few}), Exact())
     problem = trial.case.problem()

@@ -87,7 +87,8 @@ class Operations:
             elif isinstance(value, float):
                 passed.append((name, "number", ""))
                 scalars.append(value)
-            elif not isinstance(value, int) and hasattr(value, "data_ptr"):  # Dynamo cannot ask that of a symbol
+            # Dynamo cannot ask a symbol for an attribute. A workload has views for its tensors.
+            elif not isinstance(value, int) and (hasattr(value, "data_ptr") or isinstance(value, View)):
                 passed.append((name, "tensor", ""))
                 tensors.append(value)
             elif value is not None:

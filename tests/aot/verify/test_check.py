@@ -4,9 +4,10 @@ import operator
 
 import pytest
 
+import cubinet
 from cubinet_aot.manifest.workload import Case
 from cubinet_aot.verify import coverage
-from tests.support import command, entry, gemm_entry, synthetic_bundle, write
+from tests.support import Project, command, entry, gemm_entry, meta, synthetic_bundle, write
 
 
 def workload(m="{ from = 1, to = 8192 }", **keys):
@@ -76,3 +77,13 @@ def test_each_device_is_checked(check):
 def test_bad_usage(check, wanted, options, cause):
     result = check(gemm_entry(), wanted, *options)
     assert result.status == 2 and cause in result.err
+
+
+def test_a_tile_that_a_device_has_no_room_for_is_a_gap(tmp_path):
+    """Really compiled, since only the compiled record has the size."""
+    project = Project(tmp_path).write(gemm_entry(arch="sm_80", tile=[128, 256]), workload())
+    project.build()
+    (gap,) = command("check", project.bundle, project.manifest, "--arch=sm_80", "--arch=sm_86", "--json").json["gaps"]
+    assert gap["arch"] == "sm_86" and "needs 144 KiB of shared memory, and the device has 99" in gap["reason"]
+    kernels, x = cubinet.load(project.bundle), meta(256, 256)
+    assert [len(kernels.find("linear", x, x, arch=arch)) for arch in ("sm_80", "sm_86")] == [1, 0]

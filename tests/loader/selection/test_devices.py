@@ -94,3 +94,26 @@ def test_of_two_cuda_versions_the_one_that_suits_is_chosen(built_with, host, cud
     bundles = built_with(cuda=12), built_with(cuda=13)
     for order in (bundles, bundles[::-1]):
         assert cubinet.load(*order).plan("linear", X, X, arch=HOPPER._replace(**host)).artifact.toolchain.cuda == cuda
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 6, 7])
+def test_a_small_partition_gets_no_larger_cluster(shipped, count):
+    kernels, offsets = shipped("default", "moe"), meta(4, dtype=torch.int32)
+    calls = [("linear", meta(m, 16384), meta(n, 16384)) for m, n in [(1, 64), (16, 4096), (4096, 4096)]]
+    calls.append(("grouped_gemm", meta(512, 4096), meta(4, 512, 4096).mT, offsets))
+
+    def most_blocks(device):
+        schedules = [plan.schedule for call in calls for plan in kernels.plans(*call, arch=device)]
+        assert all(schedule.clusters >= 1 for schedule in schedules)
+        return max(each.cluster_m * each.cluster_n * each.split for each in schedules)
+
+    assert most_blocks(HOPPER) == 8
+    assert most_blocks(HOPPER._replace(multiprocessors=count, largest_cluster=count)) <= count
+
+
+def test_a_plan_for_a_whole_gpu_is_refused_on_a_small_partition(shipped, emulator):
+    x = torch.ones(64, 16384, dtype=torch.bfloat16)
+    plan = next(each for each in shipped("default").plans("linear", x[:1], x) if each.schedule.split == 8)
+    emulator.device = HOPPER._replace(multiprocessors=4, largest_cluster=4)
+    with pytest.raises(NoKernelError, match="clusters of 8 blocks, and the device holds at most 4"):
+        plan(x[:1], x)

@@ -9,7 +9,7 @@ import cubinet
 from cubinet.selection.device import Device
 from cubinet_aot.manifest import tuning_files
 from cubinet_aot.manifest.workload import Case
-from tests.support import gemm_entry, meta
+from tests.support import gemm_entry, meta, synthetic_bundle, write
 
 GPU = Device.typical("sm_90")._replace(name="NVIDIA H200")
 WEIGHT = meta(4096, 4096)
@@ -74,3 +74,32 @@ def test_the_short_search_finds_what_the_full_ranking_does(shipped):
         assert kernels.plan(*call, arch="sm_90").estimate == pytest.approx(
             kernels.plans(*call, arch="sm_90")[0].estimate
         )
+
+
+ROW_SUMS = """
+from cubinet.epilogue import Column, Sum, epilogue
+
+@epilogue(total=Sum(Column("float32")))
+def row_sums(accum):
+    return accum, {"total": accum}
+"""
+
+
+@pytest.mark.parametrize("k", [4096, 1001], ids=["aligned", "repacked or not"])
+def test_batch_invariance_adds_a_rows_sum_in_one_order(tmp_path, k):
+    """A warp first adds up its own fragment, so that fragment's width and orientation decide the rounding."""
+    write(tmp_path / "sums.py", ROW_SUMS)
+    entry = gemm_entry(family=None, tile=None, alignment=[2, 16], epilogue="sums.py:row_sums")
+    bundle = synthetic_bundle(tmp_path, write(tmp_path / "m.toml", entry))
+
+    def orders(**options):
+        kernels, found = cubinet.load(bundle, **options), set()
+        for m in (2, 8, 16, 17, 64, 65, 128, 300, 5000):
+            fused = {"epilogue": "row_sums", "operands": {"total": meta(m, 1, dtype=torch.float32)}}
+            plan = kernels.plan("gemm", meta(m, k), meta(4096, k).T, arch="sm_90", **fused)
+            design = plan.artifact.design
+            found.add((plan.artifact.family, design.swap, design.fragment[1], plan.schedule.split))
+        return found
+
+    assert len({order[:3] for order in orders()}) > 1
+    assert len(orders(batch_invariant=True)) == 1
