@@ -101,6 +101,12 @@ def _name(value: object) -> str:
     return value.strip()
 
 
+@parser(type="string")
+def _epilogue(value: object) -> str:
+    """By its name, or by "FILE.py:name" as a [[gemm]] entry has it."""
+    return _name(value).rpartition(":")[2]
+
+
 @parser(type="array", items={"type": "integer", "minimum": 0}, minItems=1, maxItems=MAX_RANK)
 def _axes(value: object) -> tuple[int, ...]:
     if not isinstance(value, list) or not all(type(axis) is int for axis in value):
@@ -122,6 +128,7 @@ _SPECIAL: dict[str, Parser[Any]] = {
     "out_dtype": word(*ITEMSIZE),
     "shape": extents(tuple(range(1, MAX_RANK + 1)), "[4096, 1024] for N and K"),
     "permute": _axes,
+    "epilogue": _epilogue,
 }
 # Any other key of `Workload` is read by its type, so an operation that adds one needs no change here.
 KEYS: dict[str, Parser[Any]] = {

@@ -61,12 +61,19 @@ def test_a_shape_is_n_then_k_and_m_is_not_in_the_key(cases, lines):
         (["shape = [8, 8]", "m = { to = 9 }"], "m: a range is written"),
         (["shape = [8, 8]", "m = 1", "n = 1"], "the key 'n' is not one of"),
         (["shape = [8, 8]", "m = 1", 'op = "scaled_gemm"'], "a is bfloat16"),
+        (["m = 1", 'op = "run"'], "the key kernel is missing"),
+        (["shape = [8]", "m = 1", 'op = "copy"', "permute = [0, 2]"], "permute: .* is not an order of the axes"),
         (["shape = [9, 8]", "m = 1", 'op = "gated_linear"'], "a gate half and an up half"),
     ],
 )
 def test_errors_name_the_entry(cases, lines, cause):
     with pytest.raises(ManifestError, match=rf"m\.toml: \[\[workload\]\] 'w': .*{cause}"):
         cases(*lines)
+
+
+def test_an_epilogue_may_be_spelled_as_in_the_entry_that_builds_it(cases):
+    (case,) = cases('op = "gemm"', "shape = [8, 8]", "m = 1", 'epilogue = ["mine.py:scaled_relu", "scaled_relu"]')
+    assert case.workload.epilogue == "scaled_relu"
 
 
 def test_too_many_cases_are_refused_before_any_is_made(cases, monkeypatch):

@@ -75,6 +75,8 @@ class Run(Spec[RunOptions]):
 
     def example(self, workload: Workload, m: int, definitions: Definitions) -> Example:
         """Its Python numbers are all 1."""
+        if not workload.kernel:
+            raise ArgumentError("the key kernel is missing")
         signature = definitions.signature(workload.kernel)
         symbols = symbols_of(signature)
         if len(workload.shape) != len(symbols[1:]):
