@@ -7,6 +7,7 @@ Numbers come in two lists, since torch cannot save a list that mixes integers an
 import ast
 from collections.abc import Callable, Sequence
 from functools import cache
+from operator import index
 from typing import Any, NamedTuple
 
 import torch
@@ -74,8 +75,13 @@ def are_floats(numbers: Sequence[Number]) -> tuple[bool, ...]:
 
 def without_numbers(options: Given) -> tuple[Given, list[Number]]:
     """A number among the options, such as `pad`, may be a symbol of the graph, so it cannot be spelled."""
-    constants = tuple([_NUMBER if _is_number(option) else option for option in options])
+    constants = tuple([_NUMBER if _is_number(option) else _constant(option) for option in options])
     return constants, [option for option in options if _is_number(option)]
+
+
+def _constant(option: object) -> object:
+    """`index` makes Dynamo fix an integer that it was treating as a symbol."""
+    return index(option) if type(option) is int else option
 
 
 def _with_numbers(options: Given, scalars: list[Number]) -> Given:
@@ -205,6 +211,7 @@ def _temporary(view: Tensor, keeps_strides: bool) -> Tensor:
 
 
 _library = torch.library.Library("cubinet", "DEF")
+_INPUTS = "Tensor?[] tensors, SymInt[] integers, float[] floats"
 
 
 def _define(schema: str, real: Callable[..., Any], meta: Callable[..., Any]) -> None:
@@ -214,12 +221,12 @@ def _define(schema: str, real: Callable[..., Any], meta: Callable[..., Any]) -> 
 
 
 _define(
-    "call(str kernels, str call, Tensor?[] tensors, SymInt[] integers, float[] floats) -> Tensor",
+    f"call(str kernels, str call, {_INPUTS}) -> Tensor",
     _call,
     lambda kernels, call, tensors, *_: _new_result(kernels, call, tensors),
 )
 _define(
-    "call_into(str kernels, str call, Tensor(a!)[] written, Tensor?[] tensors, SymInt[] integers, float[] floats) -> ()",
+    f"call_into(str kernels, str call, Tensor(a!)[] written, {_INPUTS}) -> ()",
     _call_into,
     lambda *_: None,
 )
