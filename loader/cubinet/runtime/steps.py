@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cubinet.format.abi import WORKSPACE, Entry, entry_of
 from cubinet.format.schema import Artifact
 from cubinet.format.view import View
-from cubinet.ops.copy.problem import CopyProblem
+from cubinet.ops.copy.spec import COPY, CopyOptions
 from cubinet.selection.device import Device
 from cubinet.selection.problem import Choice, Problem, Repack
 from cubinet.selection.selector import Selector
@@ -66,9 +66,9 @@ def steps_for(problem: Problem, choice: Choice | None, selector: Selector, devic
     return steps
 
 
-def copy_problem(repack: Repack) -> CopyProblem:
+def copy_problem(repack: Repack) -> Problem:
     assert repack.source
-    return CopyProblem({"out": repack.target, "src": repack.source}, pad=0)
+    return COPY.problem({"out": repack.target, "src": repack.source}, CopyOptions(out_dtype=None, pad=0))
 
 
 def _add_launch(steps: Steps, choice: Choice, buffers: dict[str, str]) -> None:

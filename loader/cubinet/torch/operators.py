@@ -81,7 +81,7 @@ def without_numbers(options: Given) -> tuple[Given, list[Number]]:
 
 def _constant(option: object) -> object:
     """`index` makes Dynamo fix an integer that it was treating as a symbol."""
-    return index(option) if type(option) is int else option
+    return index(option) if isinstance(option, int) and not isinstance(option, bool) else option
 
 
 def _with_numbers(options: Given, scalars: list[Number]) -> Given:
@@ -97,6 +97,7 @@ def spell(kernels: str, op: str, options: Given, are_floats: tuple[bool, ...] = 
     return Spelled(repr((op, options, written, are_floats)), tuple(operand.name for operand in operands), written)
 
 
+@private.constant_under_dynamo  # which gets here only after a graph break, and then has its own modes off
 def is_tracing() -> bool:
     """Whether a dispatch mode is on, such as `make_fx`'s, `torch.export`'s or a user's own."""
     if torch.jit.is_tracing():

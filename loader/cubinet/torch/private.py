@@ -3,8 +3,9 @@
 They are looked up when first used, so a torch that lacks one gets a clear error, and only where it matters.
 """
 
-import pkgutil
 from collections.abc import Callable
+from importlib import import_module
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -23,12 +24,12 @@ class Private:
 
     def __call__(self) -> Any:
         if self._found is None:
+            module, _, name = self.path.partition(":")
             try:
-                self._found = pkgutil.resolve_name(self.path)
+                self._found = attrgetter(name)(import_module(module))
             except (ImportError, AttributeError) as error:
-                name = self.path.replace(":", ".")
                 raise Error(
-                    f"torch {torch.__version__} has no {name}, which Cubinet needs. "
+                    f"torch {torch.__version__} has no {module}.{name}, which Cubinet needs. "
                     "Use torch 2.11 to 2.16, or a newer Cubinet"
                 ) from error
         return self._found

@@ -118,6 +118,9 @@ def test_an_integer_of_a_users_kernel_needs_no_new_graph(k, whole):
     assert (total == sum(range(2, 14))).all() and backend.frame_count <= 2
 
 
+LEARNED = torch.ones((), requires_grad=True)
+
+
 def _dual(function, x):
     with forward_ad.dual_level():
         return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x))).tangent
@@ -130,7 +133,7 @@ def _dual(function, x):
         lambda function, x: torch.func.jvp(function, (x,), (x,)),
         lambda function, x: torch.func.grad(lambda x: function(x).sum())(x),
         lambda function, x: torch.vmap(function)(x),
-        lambda function, x: function(x * torch.ones(()).to(x).requires_grad_()),
+        lambda function, x: function(x * LEARNED),
         _dual,
     ],
     ids=["jvp", "grad", "vmap", "autograd", "dual"],

@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from cubinet.errors import ArgumentError
 from cubinet.format.dtypes import BITS, FLOAT8, FLOATS, dtype_name
 from cubinet.format.view import View
-from cubinet.ops.copy.pad import pad_bits
-from cubinet.ops.copy.problem import CopyProblem
 from cubinet.ops.spec import (
     OUT,
     Arithmetic,
@@ -28,6 +26,8 @@ from cubinet.ops.workload import Workload
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from cubinet.ops.copy.problem import CopyProblem
 
 
 class CopyOptions(NamedTuple):
@@ -50,6 +50,10 @@ class Copy(Spec[CopyOptions]):
         return Result(views.get("out", source).shape, asked_dtype(views, options.out_dtype, source.dtype))
 
     def problem(self, views: Mapping[str, View], options: CopyOptions) -> CopyProblem:
+        # Imported here, so that a process that only multiplies has its first result sooner.
+        from cubinet.ops.copy.pad import pad_bits
+        from cubinet.ops.copy.problem import CopyProblem
+
         source = views["src"]
         shape, dtype = self.result(views, options)
         if dtype != source.dtype and (source.dtype not in FLOATS or dtype not in (*FLOATS, *FLOAT8)):
@@ -67,6 +71,8 @@ class Copy(Spec[CopyOptions]):
 
     def reference(self, call: Call[CopyOptions, Tensor], arithmetic: Arithmetic) -> Mapping[str, Tensor]:
         """Already in `out`'s dtype, since a copy is exact to the bit."""
+        from cubinet.ops.copy.pad import pad_bits
+
         torch, source, out = arithmetic.torch, call.tensors["src"], call.tensors["out"]
         dtype = dtype_name(out.dtype)
         if out.dtype != source.dtype and dtype in FLOAT8:
