@@ -2,6 +2,7 @@ PYTHON ?= python3
 CUDA ?= 13
 MANIFEST ?= manifests/default.toml
 CACHE ?= .cache/cubinet
+VLLM ?= 0.26.0 0.36.0
 
 # The DSL always takes the newest compiler that is installed, so CUDA 12 needs an environment without 13.
 ifeq ($(CUDA),12)
@@ -17,7 +18,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 BUILD := $(BIN)/cubinet build --cuda $(CUDA) --cache $(CACHE)
 
-.PHONY: artifacts test test-torch lint test-bundle test-bundle-cu12 clean
+.PHONY: artifacts test test-torch test-vllm lint test-bundle test-bundle-cu12 clean
 
 artifacts: $(VENV)/.build
 	$(BUILD) $(MANIFEST) -o $(BUNDLE)
@@ -43,6 +44,14 @@ test-torch:
 	$(PYTHON) -m venv .venv-torch-$(TORCH)
 	.venv-torch-$(TORCH)/bin/pip install --quiet --editable '.[build,test]' 'torch==$(TORCH)'
 	.venv-torch-$(TORCH)/bin/pytest tests/loader
+
+# The plugin's tests beside each release of vLLM, as in `make test-vllm VLLM=0.26.0`. Each takes about 10 GB.
+test-vllm: $(VLLM:%=test-vllm-%)
+
+test-vllm-%:
+	$(PYTHON) -m venv .venv-vllm-$*
+	.venv-vllm-$*/bin/pip install --quiet --editable '.[cli,test]' 'vllm==$*'
+	.venv-vllm-$*/bin/pytest tests/vllm
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -54,7 +54,7 @@ def load(
         kernels = cubinet.load("artifacts")
         y = kernels.linear(x, weight)
     """
-    folders = [*paths] if package is None else [*paths, _package_folder(package)]
+    folders = [*paths] if package is None else [*paths, package_folder(package)]
     if not folders:
         raise BundleError("load() needs the directory of at least one bundle, or a package")
     if on_miss not in ("raise", "torch"):
@@ -87,7 +87,8 @@ def accelerate(model: torch.nn.Module, kernels: Kernels) -> Acceleration:
     return accelerate(model, kernels)
 
 
-def _package_folder(name: str) -> str:
+def package_folder(name: str) -> str:
+    """Where an installed wheel from `cubinet pack` keeps its bundle."""
     module = re.sub(r"[-_.]+", "_", name).lower()
     spec = importlib.util.find_spec(module) if module.isidentifier() else None
     if spec is None or not spec.submodule_search_locations:

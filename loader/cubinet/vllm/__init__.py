@@ -1,0 +1,1 @@
+"""The vLLM plugin. vLLM calls `plugin.register`; docs/vllm.md says what follows."""

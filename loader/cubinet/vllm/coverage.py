@@ -1,0 +1,50 @@
+"""Whether open bundles serve a layer at every number of tokens that an engine can send."""
+
+from typing import NamedTuple
+
+from cubinet.format import toml
+from cubinet.ops.methods import spec_named, workload_call
+from cubinet.ops.workload import Workload
+from cubinet.runtime.kernels import Kernels
+
+
+class Miss(NamedTuple):
+    """Why a layer stays with vLLM. `entry` is the `[[gemm]]` that would serve it, if any would."""
+
+    reason: str
+    entry: dict[str, toml.Value] | None = None
+
+
+def manifest(misses: list[Miss]) -> str | None:
+    """One line of TOML that serves all of them that can be served."""
+    entries = {toml.value(miss.entry): miss.entry for miss in misses if miss.entry}
+    return toml.pair("gemm", [*entries.values()]) if entries else None
+
+
+class Coverage:
+    def __init__(self, kernels: Kernels, most_tokens: int) -> None:
+        self.kernels = kernels
+        self._device = kernels.device()
+        # What an artifact accepts can differ only for one row, and for an odd number.
+        self._probes = (most_tokens, 3, 1)
+        self._misses: dict[Workload, Miss | None] = {}
+
+    def miss(self, workload: Workload) -> Miss | None:
+        """None if the workload is served."""
+        if workload not in self._misses:
+            unserved = (m for m in self._probes if not self._serves(workload, m))
+            self._misses[workload] = next((self._explained(workload, m) for m in unserved), None)
+        return self._misses[workload]
+
+    def _serves(self, workload: Workload, m: int) -> bool:
+        example = spec_named(workload.op).example(workload, m, self.kernels.catalog)
+        return bool(self.kernels.find(workload.op, *example.positional, arch=self._device, **example.keywords))
+
+    def _explained(self, workload: Workload, m: int) -> Miss:
+        if (target := self._device.target) is None:
+            return Miss(f"Cubinet has no kernels for sm_{self._device.capability}")
+        call = workload_call(workload, m, self.kernels.catalog)
+        problem = call.spec.problem(call.tensors, call.options)
+        if obstacle := problem.obstacle(target):
+            return Miss(obstacle)
+        return Miss("no artifact serves them", {"name": "missing", "arch": target, **problem.manifest_entry()})

@@ -1,0 +1,31 @@
+"""What the plugin needs to know of each kind of layer that it can take."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from cubinet.ops.workload import Workload
+from cubinet.runtime.kernels import Kernels
+from cubinet.vllm.coverage import Miss
+
+Layer = Any  # a module whose attributes its quantisation method decides
+
+
+class Offer(NamedTuple):
+    """The calls that a layer would make, and how to switch it over once all are known to be served."""
+
+    workloads: list[Workload]
+    take: Callable[[Kernels], None]
+
+
+# A kind is asked about each layer before its weights are loaded. None says that the layer is of another kind.
+Kind = Callable[[Layer], Offer | Miss | None]
+
+
+def with_and_without_bias(workload: Workload, layer: Layer) -> list[Workload]:
+    """A layer that has a bias may leave it to its caller, or to another rank."""
+    return [workload] if getattr(layer, "bias", None) is None else [workload._replace(bias=True), workload]
+
+
+def method_of(layer: Layer) -> object:
+    """What holds the layer's kernel: its quantisation method, or the scheme that some methods leave that to."""
+    return getattr(layer, "scheme", None) or layer.quant_method

@@ -1,0 +1,177 @@
+"""vLLM's own Llama, loaders and quantisation methods, with the plugin's layers in them."""
+
+import json
+import tomllib
+
+import pytest
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader import get_model_loader, reload
+from vllm.model_executor.warmup import deep_gemm_warmup
+
+import cubinet
+from tests.support import MANIFESTS, synthetic_bundle, write
+from tests.vllm import checkpoints
+from tests.vllm.cpu import worker
+from tests.vllm.cpu.worker import SIZE, TOKENS
+from tests.vllm.support import distance, loader_of, operations
+
+LAYERS = 4 * checkpoints.LAYERS + 1
+# About 1.5 times what rounding the activations costs. A scale in the wrong place costs 0.1 or more.
+ERRORS = {
+    "bfloat16": 0.005,
+    "fp8-tensor": 0.04,
+    "fp8-row": 0.04,
+    "fp8-block": 0.04,
+    "fp8-block-compressed": 0.04,
+    "int8-tensor": 0.07,
+    "int8-row": 0.016,
+}
+
+
+def started(folder, options, **arguments):
+    config = worker.configured(folder, options, **arguments)
+    return worker.load(config), config
+
+
+def error(model, config, weights, tokens=TOKENS):
+    return distance(worker.log_probabilities(model, config, tokens), checkpoints.log_probabilities(weights, tokens))
+
+
+def taken(model):
+    return [name for name, layer in model.named_modules() if loader_of(layer)]
+
+
+@pytest.mark.parametrize("has_bias", [False, True], ids=["plain", "bias"])
+@pytest.mark.parametrize("format", ERRORS)
+def test_each_format_runs_in_cubinet_and_matches_float32(format, has_bias, options, emulator, said, tmp_path):
+    weights = checkpoints.write(tmp_path, format, SIZE, attention_bias=has_bias, mlp_bias=has_bias)
+    model, config = started(tmp_path, options)
+    assert error(model, config, weights) < ERRORS[format]
+    assert len(emulator.launched) == LAYERS  # so there is no copy either
+    assert error(model, config, weights, TOKENS[:1]) < 3 * ERRORS[format]
+    assert {each.id for each in emulator.launched} <= {each.id for each in emulator.preloaded}
+    (line,) = said
+    assert line.startswith(f"Cubinet took {LAYERS} layers: 99.") and "left" not in line
+
+
+def test_weights_that_are_quantised_as_they_load(options, tmp_path):
+    weights = checkpoints.write(tmp_path, "bfloat16", SIZE)
+    model, config = started(tmp_path, options, quantization="fp8")
+    assert error(model, config, weights) < 0.06
+    assert operations(model) == {"scaled_gemm", "linear"}
+
+
+def test_a_tied_head_is_taken_and_counted_once(options, emulator, said, tmp_path):
+    weights = checkpoints.write(tmp_path, "bfloat16", SIZE, tie_word_embeddings=True)
+    model, config = started(tmp_path, options)
+    assert error(model, config, weights) < ERRORS["bfloat16"]
+    assert len(emulator.launched) == LAYERS
+    assert "99.9% of 8.9 MB" in said[0]
+
+
+def test_two_engines_in_one_process_each_get_what_they_ask_for(options, emulator, tmp_path):
+    weights = checkpoints.write(tmp_path, "bfloat16", SIZE)
+    ours, stock, again = (started(tmp_path, each) for each in (options, None, options))
+    assert error(*stock, weights) < ERRORS["bfloat16"]
+    assert not emulator.launched
+    assert stock[1].compilation_config.inductor_compile_config.get("post_grad_custom_post_pass") is None
+    for engine in (ours, again):
+        assert error(*engine, weights) < ERRORS["bfloat16"]
+    assert len(emulator.launched) == 2 * LAYERS
+
+
+@pytest.mark.parametrize("format", ["bfloat16", "fp8-row", "fp8-block"])
+def test_batch_invariance_reaches_the_loader(format, options, emulator, monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    checkpoints.write(tmp_path, format, SIZE)
+    model, _ = started(tmp_path, options)
+    layer = model.get_submodule(taken(model)[0])
+    with torch.inference_mode():
+        layer(torch.ones(3, SIZE.hidden, dtype=torch.bfloat16))
+    assert emulator.launched  # vLLM passes over a kernel that it does not trust
+    assert loader_of(layer).batch_invariant
+
+
+@pytest.mark.parametrize("format", ["bfloat16", "fp8-row", "fp8-block", "int8-row"])
+def test_reloaded_weights_are_used_from_the_same_addresses(format, options, emulator, tmp_path):
+    checkpoints.write(tmp_path, format, SIZE)
+    model, config = started(tmp_path, options)
+    addresses = [weight.data_ptr() for weight in model.parameters()]
+    worker.log_probabilities(model, config)
+
+    weights = checkpoints.write(tmp_path, format, SIZE, seed=1)
+    with set_current_vllm_config(config):
+        reload.initialize_layerwise_reload(model)
+        model.load_weights(get_model_loader(config.load_config).get_all_weights(config.model_config, model))
+        reload.finalize_layerwise_reload(model, config.model_config)
+    assert error(model, config, weights) < ERRORS[format]
+    assert len(emulator.launched) == 2 * LAYERS
+    assert sorted(weight.data_ptr() for weight in model.parameters()) == sorted(addresses)
+
+
+def test_deep_gemm_finds_nothing_to_warm_and_requantises_nothing(options, monkeypatch, tmp_path):
+    checkpoints.write(tmp_path, "fp8-block", SIZE)
+    config = worker.configured(tmp_path, load_format="dummy")
+    with monkeypatch.context() as patch:  # DeepGEMM itself needs a GPU
+        patch.setattr("vllm.model_executor.model_loader.base_loader.process_weights_after_loading", lambda *_: None)
+        stock = worker.load(config)
+    kernels = [type(getattr(getattr(each, "quant_method", None), "fp8_linear", None)) for each in stock.modules()]
+    assert any("DeepG" in kernel.__name__.replace("GEMM", "Gemm") for kernel in kernels)
+
+    model, _ = started(tmp_path, options)
+    assert deep_gemm_warmup._count_warmup_iterations(model, worker.MOST_TOKENS) == 0
+    layer = model.get_submodule(taken(model)[1])
+    assert not torch.equal(layer.weight_scale_inv.log2(), layer.weight_scale_inv.log2().round())
+
+
+def test_the_logged_manifest_serves_what_was_left(said, tmp_path):
+    checkpoints.write(tmp_path / "model", "fp8-row", SIZE, attention_bias=True)
+    default = str(synthetic_bundle(tmp_path, MANIFESTS / "default.toml"))
+    model, _ = started(tmp_path / "model", {"bundle": default})
+    assert taken(model) == ["lm_head"]
+    (line,) = said
+    assert "took 1 layers: 21." in line and "It left 8, such as model.layers.0." in line and "\n" not in line
+    with pytest.raises(cubinet.NoKernelError, match=r"It left 8, such as .* gemm = "):
+        started(tmp_path / "model", {"bundle": default, "on_miss": "raise"})
+
+    manifest = write(tmp_path / "more/kernels.toml", line[line.index("gemm = ") :])
+    assert tomllib.loads(manifest.read_text())["gemm"]
+    more = str(synthetic_bundle(tmp_path / "more", manifest))
+    model, _ = started(tmp_path / "model", {"bundle": [default, more], "on_miss": "raise"})
+    assert len(taken(model)) == LAYERS
+
+
+def test_a_layer_is_left_unless_every_number_of_tokens_is_served(said, tmp_path):
+    """One row of results is aligned whatever its length, so one token alone would be served."""
+    weights = checkpoints.write(tmp_path / "model", "bfloat16", SIZE._replace(intermediate=770))
+    manifest = write(tmp_path / "kernels.toml", '[[gemm]]\narch = "sm_90a"\ndtype = "bfloat16"')
+    model, config = started(tmp_path / "model", {"bundle": str(synthetic_bundle(tmp_path, manifest))})
+    assert taken(model) and not [name for name in taken(model) if "mlp" in name]
+    assert error(model, config, weights) < ERRORS["bfloat16"]
+
+
+@pytest.mark.parametrize(
+    ("format", "size", "arguments", "reason"),
+    [
+        ("int8-zero-points", SIZE, {}, "zero points"),
+        ("fp8-row", SIZE._replace(intermediate=776), {}, "not multiples of 16"),
+        ("bfloat16", SIZE, {"dtype": "float32"}, "their weights are float32"),
+        ("bfloat16", SIZE, {"hf_overrides": {"head_dtype": "float32"}}, "a head of another dtype"),
+    ],
+)
+def test_what_no_bundle_could_serve_is_left_with_its_reason(format, size, arguments, reason, bundle, said, tmp_path):
+    checkpoints.write(tmp_path, format, size)
+    model, _ = started(tmp_path, {"bundle": bundle}, **arguments)
+    assert reason in said[0] and "manifest" not in said[0]
+    assert len(taken(model)) < LAYERS
+
+
+def test_blocks_of_another_size_are_left(bundle, said, monkeypatch, tmp_path):
+    checkpoints.write(tmp_path, "fp8-block", SIZE)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"]["weight_block_size"] = [128, 64]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr("vllm.model_executor.model_loader.base_loader.process_weights_after_loading", lambda *_: None)
+    model, _ = started(tmp_path, {"bundle": bundle}, load_format="dummy")
+    assert taken(model) == ["lm_head"] and "not 128 × 128" in said[0]

@@ -1,0 +1,64 @@
+"""What takes more than one process: tensor parallelism, and vLLM's compile cache."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+
+from tests.support import ROOT
+from tests.vllm import checkpoints
+from tests.vllm.cpu import worker
+from tests.vllm.cpu.test_layers import ERRORS, LAYERS
+from tests.vllm.cpu.worker import SIZE, TOKENS
+from tests.vllm.support import distance
+
+
+def run(folder, name, **job):
+    job = {"folder": str(folder), "meeting_place": str(folder / f"{name}.meeting")} | job
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.vllm.cpu.worker", json.dumps(job), folder / f"{name}.pt"],
+        env=os.environ | worker.environment(folder),
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-5000:]
+    return torch.load(folder / f"{name}.pt")
+
+
+def assert_close(result, weights, format):
+    expected = checkpoints.log_probabilities(weights, TOKENS)
+    every, first = result["log_probabilities"]
+    assert distance(every, expected) < ERRORS[format]
+    assert distance(first, expected[:1]) < 3 * ERRORS[format]
+
+
+@pytest.mark.parametrize("format", ["bfloat16", "fp8-row", "fp8-block"])
+def test_two_ranks_each_run_their_shards(format, options, tmp_path):
+    weights = checkpoints.write(tmp_path, format, SIZE, attention_bias=True, mlp_bias=True)
+    # The executor only lets one machine without GPUs be asked for two ranks; the test starts them itself.
+    job = {"cubinet": options, "tensor_parallel_size": 2, "distributed_executor_backend": "mp"}
+    start = partial(run, tmp_path, meeting_place=str(tmp_path / "meeting"), **job)
+    with ThreadPoolExecutor() as pool:
+        results = [*pool.map(lambda rank: start(f"rank-{rank}", rank=rank), range(2))]
+    for result in results:
+        assert_close(result, weights, format)
+        assert len(result["epilogues"]) == 2 * LAYERS
+        assert {(256, 512), (512, 256)} & set(result["shapes"])  # a half of the attention's output projection
+
+
+@pytest.mark.parametrize(("format", "gates"), [("bfloat16", checkpoints.LAYERS), ("fp8-block", 0)])
+def test_a_compiled_model_runs_from_the_cache_in_a_new_process(format, gates, options, tmp_path):
+    weights = checkpoints.write(tmp_path, format, SIZE)
+    cold, warm = (run(tmp_path, name, cubinet=options, compiled=True) for name in ("cold", "warm"))
+    assert cold["compiled_graphs"] > 0 == warm["compiled_graphs"]
+    for result in (cold, warm):
+        assert_close(result, weights, format)
+        assert len(result["epilogues"]) == 2 * LAYERS
+        assert result["epilogues"].count("gated") == 2 * gates

@@ -1,0 +1,172 @@
+"""Whole engines on the GPU, against float32 and against stock vLLM. They all start at once, a process for each."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+import torch
+
+from benchmarks.engine_process import compiled_gemms, isolated
+from tests.conftest import NO_GPU
+from tests.gpu.support import DEFAULT, EXTRA, ROOT
+from tests.vllm import checkpoints
+from tests.vllm.support import distance
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason=NO_GPU)]
+
+SIZE = checkpoints.Size(hidden=2048, intermediate=5632, vocabulary=8192)
+FORMATS = ("bfloat16", "fp8-row", "fp8-block", "int8-row")
+RELOADED = ("bfloat16", "fp8-block")
+INVARIANT = ("bfloat16", "fp8-row")
+TAKEN = 4 * checkpoints.LAYERS + 1
+PLUGIN = {"additional_config": {"cubinet": {"bundle": [str(DEFAULT), str(EXTRA)], "on_miss": "raise"}}}
+EAGER = PLUGIN | {"enforce_eager": True}
+TIMEOUT = 240  # seconds for one engine
+MARGIN = 1.15  # two runs that are as accurate differ by this much, since they round differently
+
+
+class Engines:
+    def __init__(self, folder, pool):
+        self.folder, self.pool, self.runs = folder, pool, {}
+        self.weights = {}
+
+    def write(self, name, format, seed=0):
+        self.weights[name] = checkpoints.write(self.folder / name, format, SIZE, seed=seed)
+        return str(self.folder / name)
+
+    def start(self, name, format, arguments, *, environment=(), after=None, **steps):
+        """An engine that comes `after` another waits for it to end, and has its caches."""
+        job = {"model": str(self.folder / format), "arguments": arguments, **steps}
+        self.runs[name] = self.pool.submit(self._run, name, job, dict(environment), after)
+
+    def caches(self, name):
+        return self.folder / "caches" / name
+
+    def _run(self, name, job, environment, after):
+        if after:
+            self[after]
+        log, result = self.folder / f"{name}.log", self.folder / f"{name}.json"
+        inherited = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                [sys.executable, "-m", "tests.vllm.run_engine", json.dumps(job), result],
+                env=inherited | isolated(self.caches(after or name)) | environment,
+                cwd=ROOT,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(TIMEOUT)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        if not result.exists():
+            pytest.fail(f"{name} ended with {process.wait()}; {log} ends:\n{log.read_text()[-5000:]}", pytrace=False)
+        return json.loads(result.read_text()) | {"log": log.read_text()}
+
+    def __getitem__(self, name):
+        return self.runs[name].result()
+
+    def errors(self, answers, weights):
+        """From float32: in prefill, and in decoding."""
+        found, expected, is_prefill = [], [], []
+        for answer in answers:
+            exact = checkpoints.log_probabilities(self.weights[weights], torch.tensor(answer["tokens"]))
+            for position, likeliest in enumerate(answer["likeliest"]):
+                tokens, values = zip(*likeliest, strict=True)
+                found += values
+                expected += exact[position, [*tokens]].tolist()
+                is_prefill += [position < answer["prompt"]] * len(tokens)
+        found, expected, is_prefill = map(torch.tensor, (found, expected, is_prefill))
+        return [distance(found[part], expected[part]) for part in (is_prefill, ~is_prefill)]
+
+    def assert_as_close_as_stock(self, name, format, *, step="together", weights=None, margin=MARGIN):
+        ours = self.errors(self[name][step], weights or format)
+        stock = self.errors(self[f"stock-{format}"]["together"], format)
+        print(f"{name}, {step}: errors in prefill and decoding {ours}, and stock's {stock}")
+        assert max(stock) < 0.25  # or the float32 run is of another model
+        assert all(error <= margin * allowed for error, allowed in zip(ours, stock, strict=True))
+        assert self[name]["taken"] == TAKEN
+        assert ("linear" if format == "bfloat16" else "scaled_gemm") in self[name]["operations"]
+
+
+@pytest.fixture(scope="module")
+def engines(tmp_path_factory):
+    with ThreadPoolExecutor(32) as pool:
+        engines = Engines(tmp_path_factory.mktemp("engines"), pool)
+        for format in FORMATS:
+            engines.write(format, format)
+            reload = engines.write(f"other-{format}", format, seed=1) if format in RELOADED else None
+            engines.start(format, format, PLUGIN, reload=reload)
+            # CUTLASS starts sooner than DeepGEMM, and is the more accurate, since it does not requantise.
+            engines.start(f"stock-{format}", format, {}, environment={"VLLM_USE_DEEP_GEMM": "0"})
+        engines.start("eager", "fp8-block", EAGER)
+        for format, arguments in zip(INVARIANT, (PLUGIN, EAGER), strict=True):
+            invariant = {"VLLM_BATCH_INVARIANT": "1"}
+            engines.start(f"invariant-{format}", format, arguments, environment=invariant, alone=True)
+        adapter = engines.folder / "adapter"
+        engines.weights["adapted"] = checkpoints.write_adapter(adapter, SIZE, engines.weights["bfloat16"])
+        engines.start("lora", "bfloat16", EAGER | {"enable_lora": True, "max_lora_rank": 8}, adapter=str(adapter))
+        engines.start("child", "bfloat16", PLUGIN, environment={"VLLM_ENABLE_V1_MULTIPROCESSING": "1"})
+        engines.start("cached", "bfloat16", PLUGIN, after="child")
+        yield engines
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_with_cuda_graphs(engines, format):
+    engines.assert_as_close_as_stock(format, format)
+    assert engines[format]["cuda_graphs"] > 0
+    assert f"Cubinet took {TAKEN} layers" in engines[format]["log"]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_engine_that_does_not_ask_is_left_alone(engines, format):
+    assert engines[f"stock-{format}"]["taken"] == 0
+
+
+def test_the_gate_is_fused(engines):
+    assert "gated_linear" in engines["bfloat16"]["operations"]
+
+
+@pytest.mark.parametrize("name", ["fp8-block", "eager"])
+def test_deep_gemm_compiles_nothing(engines, name):
+    assert engines[name]["taken"] == TAKEN
+    assert compiled_gemms(engines.caches(name)) == 0
+
+
+def test_with_enforce_eager(engines):
+    engines.assert_as_close_as_stock("eager", "fp8-block")
+    assert engines["eager"]["compiled_graphs"] == engines["eager"]["cuda_graphs"] == 0
+
+
+@pytest.mark.parametrize("format", INVARIANT)
+def test_batch_invariance(engines, format):
+    name = f"invariant-{format}"
+    assert engines[name]["alone"] == engines[name]["together"]
+    engines.assert_as_close_as_stock(name, format, margin=1.5)  # vLLM's invariant norms round more often
+
+
+@pytest.mark.parametrize("format", RELOADED)
+def test_reloaded_weights_reach_the_captured_graphs(engines, format):
+    engines.assert_as_close_as_stock(format, format, step="reloaded", weights=f"other-{format}", margin=1.5)
+
+
+def test_lora(engines):
+    """An eager engine rounds more often than the compiled one that it is held against, and so does an adapter."""
+    engines.assert_as_close_as_stock("lora", "bfloat16", margin=1.5)
+    engines.assert_as_close_as_stock("lora", "bfloat16", step="adapted", weights="adapted", margin=2.5)
+
+
+def test_in_a_child_process(engines):
+    engines.assert_as_close_as_stock("child", "bfloat16")
+
+
+def test_from_the_compile_cache_in_a_new_process(engines):
+    engines.assert_as_close_as_stock("cached", "bfloat16")
+    assert engines["child"]["compiled_graphs"] > 0 == engines["cached"]["compiled_graphs"]
+    assert "gated_linear" in engines["cached"]["operations"]
