@@ -1,6 +1,6 @@
 """Whether open bundles serve a layer at every number of tokens that an engine can send."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cubinet.format import toml
 from cubinet.ops.methods import spec_named, workload_call
@@ -37,7 +37,7 @@ class Coverage:
         return self._misses[workload]
 
     def _serves(self, workload: Workload, m: int) -> bool:
-        example = spec_named(workload.op).example(workload, m, self.kernels.catalog)
+        example: Any = spec_named(workload.op).example(workload, m, self.kernels.catalog)
         return bool(self.kernels.find(workload.op, *example.positional, arch=self._device, **example.keywords))
 
     def _explained(self, workload: Workload, m: int) -> Miss:

@@ -68,9 +68,7 @@ class _Linear(NamedTuple):
     node: Node
     result: Node  # the same, or its only user if that just regroups the tokens
     kernels: Kernels
-    x: Node
-    weight: Node
-    bias: Node | None
+    operands: list[Node]  # x, the weight, and the bias if there is one
 
 
 class FusionPass(InductorPass):
@@ -90,12 +88,12 @@ class FusionPass(InductorPass):
                 self._fuse(layer)
 
     def _fuse(self, layer: _Linear) -> None:
-        weight = layer.weight.meta["val"]
-        may_be_gated = layer.bias is None and weight.shape[0] % 2 == 0
+        _, weight, *bias = (operand.meta["val"] for operand in layer.operands)
+        may_be_gated = not bias and weight.shape[0] % 2 == 0
         for fusion in [*_GATES, *_ACTIVATIONS] if may_be_gated else _ACTIVATIONS:
             if match := _match(layer.result, fusion.function):
                 workload = Workload(fusion.op, dtype_name(weight.dtype), tuple(weight.shape))
-                workload = workload._replace(activation=fusion.activation, bias=layer.bias is not None)
+                workload = workload._replace(activation=fusion.activation, bias=bool(bias))
                 if miss := Coverage(layer.kernels, self.most_tokens).miss(workload):
                     _logger.info_once(
                         "Cubinet would fuse %s with this manifest: %s", fusion.activation, manifest([miss])
@@ -113,7 +111,7 @@ def install(config: VllmConfig, key: str) -> None:
     settings[current_platform.pass_key] = FusionPass(key, config.scheduler_config.max_num_batched_tokens, earlier)
 
 
-def _arguments(kernels: Kernels, op: str, *operands: Node | None, **options: object) -> tuple[Any, ...]:
+def _arguments(kernels: Kernels, op: str, *operands: Node, **options: object) -> tuple[Any, ...]:
     """Of the graph operator, for this call."""
     passed = passed_by(op, operands, options)
     return kernels.name, operators.spell(kernels.name, op, passed.options).call, [*passed.tensors], []
@@ -126,9 +124,9 @@ def _plain_linear(node: Node) -> _Linear | None:
     kernels = launcher_named(name)
     if not isinstance(kernels, Kernels) or len(operands) not in (2, 3):
         return None
-    x, weight, bias = [*operands, None][:3]
-    is_plain = [*_arguments(kernels, "linear", x, weight, bias)[1:3]] == [call, [*tensors]]
-    return _Linear(node, _regrouped(node), kernels, x, weight, bias) if is_plain else None
+    _, plain_call, plain_tensors, _ = _arguments(kernels, "linear", *operands)
+    is_plain = call == plain_call and [*tensors] == plain_tensors
+    return _Linear(node, _regrouped(node), kernels, operands) if is_plain else None
 
 
 def _regrouped(node: Node) -> Node:
@@ -164,8 +162,7 @@ def _replace(layer: _Linear, match: Any, fusion: _Fusion) -> None:
     """The layer's nodes stay where they are, and now give what the match did."""
     last = match.output_node()
     width = last.meta["val"].shape[-1]
-    operands = [each for each in (layer.x, layer.weight, layer.bias) if each is not None]
-    layer.node.args = _arguments(layer.kernels, fusion.op, *operands, activation=fusion.activation)
+    layer.node.args = _arguments(layer.kernels, fusion.op, *layer.operands, activation=fusion.activation)
     if layer.result is not layer.node:
         shape: Any = layer.result.args[1]
         layer.result.update_arg(1, [*shape[:-1], width])

@@ -10,7 +10,7 @@ from vllm.model_executor.model_loader import get_model_loader, reload
 from vllm.model_executor.warmup import deep_gemm_warmup
 
 import cubinet
-from tests.support import MANIFESTS, synthetic_bundle, write
+from tests.support import MANIFESTS, meta, synthetic_bundle, write
 from tests.vllm import checkpoints
 from tests.vllm.cpu import worker
 from tests.vllm.cpu.worker import SIZE, TOKENS
@@ -131,7 +131,7 @@ def test_the_logged_manifest_serves_what_was_left(said, tmp_path):
     model, _ = started(tmp_path / "model", {"bundle": default})
     assert taken(model) == ["lm_head"]
     (line,) = said
-    assert "took 1 layers: 21." in line and "It left 8, such as model.layers.0." in line and "\n" not in line
+    assert "took 1 layers: 20.9%" in line and "It left 8, such as model.layers.0." in line and "\n" not in line
     with pytest.raises(cubinet.NoKernelError, match=r"It left 8, such as .* gemm = "):
         started(tmp_path / "model", {"bundle": default, "on_miss": "raise"})
 
@@ -145,8 +145,9 @@ def test_the_logged_manifest_serves_what_was_left(said, tmp_path):
 def test_a_layer_is_left_unless_every_number_of_tokens_is_served(said, tmp_path):
     """One row of results is aligned whatever its length, so one token alone would be served."""
     weights = checkpoints.write(tmp_path / "model", "bfloat16", SIZE._replace(intermediate=770))
-    manifest = write(tmp_path / "kernels.toml", '[[gemm]]\narch = "sm_90a"\ndtype = "bfloat16"')
+    manifest = write(tmp_path / "kernels.toml", '[[gemm]]\narch = "sm_90a"\ndtype = "bfloat16"\ntile = [128, 128]')
     model, config = started(tmp_path / "model", {"bundle": str(synthetic_bundle(tmp_path, manifest))})
+    assert cubinet.load(tmp_path).find("linear", meta(1, SIZE.hidden), meta(2 * 770, SIZE.hidden))
     assert taken(model) and not [name for name in taken(model) if "mlp" in name]
     assert error(model, config, weights) < ERRORS["bfloat16"]
 
