@@ -59,10 +59,11 @@ def weights(model: nn.Module, first: Container[str]) -> Iterator[Weight]:
     modules = dict(model.named_modules())
     seen = set()
     for name in sorted(modules, key=lambda name: (name not in first, not is_linear(type(modules[name])))):
+        owner = name.partition(".parametrizations.")[0]  # as of a convolution with a normalized weight
         for tensor in _tensors(modules[name]):
             if not nn.parameter.is_lazy(tensor) and _identity(tensor) not in seen:
                 seen.add(_identity(tensor))
-                yield Weight(name, _kind(name, modules[name]), tensor)
+                yield Weight(name, _kind(owner, modules[owner]), tensor)
 
 
 class Split(NamedTuple):

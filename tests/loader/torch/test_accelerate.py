@@ -201,3 +201,8 @@ def test_tied_weights_count_once(k, device, tie):
 
 def test_a_model_with_no_weights_yet_has_a_report(k):
     assert str(cubinet.accelerate(torch.nn.LazyConv1d(4, 3), k)) == "took 0 linear layers: 0% of 0 B of weights"
+
+
+def test_a_normalized_weight_counts_as_its_layers(k):
+    model = torch.nn.Sequential(torch.nn.utils.parametrizations.weight_norm(torch.nn.Conv1d(4, 4, 3)))
+    assert cubinet.accelerate(model, k).left_bytes == {"convolutions": 4 * (48 + 4 + 4)}
