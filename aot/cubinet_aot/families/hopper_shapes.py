@@ -33,6 +33,8 @@ def _splitting(m: int, n: int, lines: int = 1, budget: int = CAPACITY) -> Shape:
 
 
 _DECODE = [narrow(m, 64, lines=2, budget=_HALF) for m in (8, 16, 32)]
+# For the largest layers. The stages of the tiles above keep too few bytes in flight for an H200's memory.
+_LONG_DECODE = [narrow(m, 128, lines=2) for m in (16, 32)]
 _MIDDLE = [
     _splitting(64, 64, budget=_HALF),
     *(_splitting(64, n, lines=2) for n in (32, 48, 64, 96)),
@@ -76,8 +78,8 @@ def default_shapes(product: Product) -> list[Shape]:
         return [*_GROUPED, Shape(256, 128) if request.scaling == "block" else Shape(128, 256)]
     if product.a_dtype in FLOAT8 and request.precision == "full":
         # A second set of accumulators leaves no room for the largest tiles.
-        return [*_DECODE, *_MIDDLE, Shape(256, 128)]
-    shapes = [*_DECODE, *_MIDDLE, *_PREFILL]
+        return [*_DECODE, *_LONG_DECODE, *_MIDDLE, Shape(256, 128)]
+    shapes = [*_DECODE, *_LONG_DECODE, *_MIDDLE, *_PREFILL]
     if BITS[product.a_dtype] == 16 and not product.is_gated:
         shapes += _UNEVEN
     return shapes
