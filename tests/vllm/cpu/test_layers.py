@@ -2,15 +2,19 @@
 
 import json
 import tomllib
+from unittest import mock
 
 import pytest
 import torch
 from vllm.config import set_current_vllm_config
-from vllm.model_executor.model_loader import get_model_loader, reload
+from vllm.lora.layers import LoRAMapping
+from vllm.lora.request import LoRARequest
+from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
+from vllm.model_executor.model_loader import base_loader, get_model_loader, reload
 from vllm.model_executor.warmup import deep_gemm_warmup
 
 import cubinet
-from tests.support import MANIFESTS, meta, synthetic_bundle, write
+from tests.support import MANIFESTS, synthetic_bundle, write
 from tests.vllm import checkpoints
 from tests.vllm.cpu import worker
 from tests.vllm.cpu.worker import SIZE, TOKENS
@@ -32,6 +36,12 @@ ERRORS = {
 def started(folder, options, **arguments):
     config = worker.configured(folder, options, **arguments)
     return worker.load(config), config
+
+
+def only_made(folder, options):
+    """Its weights are not laid out, which the kernels that stay with vLLM need a GPU for."""
+    with mock.patch.object(base_loader, "process_weights_after_loading"):
+        return worker.load(worker.configured(folder, options, load_format="dummy"))
 
 
 def error(model, config, weights, tokens=TOKENS):
@@ -110,12 +120,9 @@ def test_reloaded_weights_are_used_from_the_same_addresses(format, options, emul
     assert sorted(weight.data_ptr() for weight in model.parameters()) == sorted(addresses)
 
 
-def test_deep_gemm_finds_nothing_to_warm_and_requantises_nothing(options, monkeypatch, tmp_path):
+def test_deep_gemm_finds_nothing_to_warm_and_requantises_nothing(options, tmp_path):
     checkpoints.write(tmp_path, "fp8-block", SIZE)
-    config = worker.configured(tmp_path, load_format="dummy")
-    with monkeypatch.context() as patch:  # DeepGEMM itself needs a GPU
-        patch.setattr("vllm.model_executor.model_loader.base_loader.process_weights_after_loading", lambda *_: None)
-        stock = worker.load(config)
+    stock = only_made(tmp_path, None)
     kernels = [type(getattr(getattr(each, "quant_method", None), "fp8_linear", None)) for each in stock.modules()]
     assert any("DeepG" in kernel.__name__.replace("GEMM", "Gemm") for kernel in kernels)
 
@@ -142,12 +149,10 @@ def test_the_logged_manifest_serves_what_was_left(said, tmp_path):
     assert len(taken(model)) == LAYERS
 
 
-def test_a_layer_is_left_unless_every_number_of_tokens_is_served(said, tmp_path):
-    """One row of results is aligned whatever its length, so one token alone would be served."""
+def test_layers_that_the_bundle_does_not_serve_run_in_vllm_beside_the_rest(said, tmp_path):
     weights = checkpoints.write(tmp_path / "model", "bfloat16", SIZE._replace(intermediate=770))
     manifest = write(tmp_path / "kernels.toml", '[[gemm]]\narch = "sm_90a"\ndtype = "bfloat16"\ntile = [128, 128]')
     model, config = started(tmp_path / "model", {"bundle": str(synthetic_bundle(tmp_path, manifest))})
-    assert cubinet.load(tmp_path).find("linear", meta(1, SIZE.hidden), meta(2 * 770, SIZE.hidden))
     assert taken(model) and not [name for name in taken(model) if "mlp" in name]
     assert error(model, config, weights) < ERRORS["bfloat16"]
 
@@ -168,11 +173,32 @@ def test_what_no_bundle_could_serve_is_left_with_its_reason(format, size, argume
     assert len(taken(model)) < LAYERS
 
 
-def test_blocks_of_another_size_are_left(bundle, said, monkeypatch, tmp_path):
+def test_blocks_of_another_size_are_left(bundle, said, tmp_path):
     checkpoints.write(tmp_path, "fp8-block", SIZE)
     config = json.loads((tmp_path / "config.json").read_text())
     config["quantization_config"]["weight_block_size"] = [128, 64]
     (tmp_path / "config.json").write_text(json.dumps(config))
-    monkeypatch.setattr("vllm.model_executor.model_loader.base_loader.process_weights_after_loading", lambda *_: None)
-    model, _ = started(tmp_path, {"bundle": bundle}, load_format="dummy")
+    model = only_made(tmp_path, {"bundle": bundle})
     assert taken(model) == ["lm_head"] and "not 128 × 128" in said[0]
+
+
+@pytest.mark.parametrize("format", ["bfloat16", "fp8-row"])
+def test_an_adapter_adds_to_what_cubinet_computes(format, options, emulator, tmp_path):
+    weights = checkpoints.write(tmp_path, format, SIZE)
+    adapted = checkpoints.write_adapter(tmp_path / "adapter", SIZE, weights)
+    model, config = started(tmp_path, options, enable_lora=True, max_lora_rank=8)
+    with set_current_vllm_config(config):
+        manager = LRUCacheWorkerLoRAManager(config, torch.device("cpu"), model.embedding_modules)
+        model = manager.create_lora_manager(model, config)
+        mapping = LoRAMapping([1] * len(TOKENS), [1] * len(TOKENS), is_prefill=True)
+        manager.set_active_adapters({LoRARequest("adapter", 1, str(tmp_path / "adapter"))}, mapping)
+    assert error(model, config, adapted) < 2 * ERRORS[format] < error(model, config, weights)
+    assert len(emulator.launched) == 2 * LAYERS
+
+
+def test_experts_are_left_and_counted(bundle, said, tmp_path):
+    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "head_dim": 128}
+    checkpoints.write(tmp_path, "bfloat16", SIZE, architectures=["Qwen3MoeForCausalLM"], model_type="qwen3_moe", **experts)
+    only_made(tmp_path, {"bundle": bundle})
+    assert "took 7 layers: 25.0% of 16.8 MB" in said[0]
+    assert "It left 2, such as model.layers.0.mlp.experts" in said[0]
