@@ -114,17 +114,17 @@ def install(config: VllmConfig, key: str) -> None:
 def _arguments(kernels: Kernels, op: str, *operands: Node, **options: object) -> tuple[Any, ...]:
     """Of the graph operator, for this call."""
     passed = passed_by(op, operands, options)
-    return kernels.name, operators.spell(kernels.name, op, passed.options).call, [*passed.tensors], []
+    return kernels.name, operators.spell(kernels.name, op, passed.options).call, [*passed.tensors], [], []
 
 
 def _plain_linear(node: Node) -> _Linear | None:
     args: Any = node.args
-    name, call, tensors, _ = args
+    name, call, tensors, *_ = args
     operands = [each for each in tensors if each is not None]
     kernels = launcher_named(name)
     if not isinstance(kernels, Kernels) or len(operands) not in (2, 3):
         return None
-    _, plain_call, plain_tensors, _ = _arguments(kernels, "linear", *operands)
+    _, plain_call, plain_tensors, *_ = _arguments(kernels, "linear", *operands)
     is_plain = call == plain_call and [*tensors] == plain_tensors
     return _Linear(node, _regrouped(node), kernels, operands) if is_plain else None
 

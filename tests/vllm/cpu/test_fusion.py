@@ -1,5 +1,6 @@
 """The compile pass, on the graphs that Inductor gives it."""
 
+import ast
 from functools import partial
 
 import pytest
@@ -63,7 +64,7 @@ def fused(kernels, after, *, has_bias=False, earlier=None):
             inputs.append(len(x))
     torch.testing.assert_close(graph(*inputs)[0], function(x), rtol=0.03, atol=0.03)
     (call,) = graph.graph.find_nodes(op="call_function", target=torch.ops.cubinet.call.default)
-    op, options, _ = eval(call.args[1])
+    op, options, *_ = ast.literal_eval(call.args[1])
     return op, options[0]
 
 

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from vllm.config import set_current_vllm_config
+from vllm.distributed import parallel_state
 from vllm.lora.layers import LoRAMapping
 from vllm.lora.request import LoRARequest
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
@@ -183,7 +184,8 @@ def test_blocks_of_another_size_are_left(bundle, said, tmp_path):
 
 
 @pytest.mark.parametrize("format", ["bfloat16", "fp8-row"])
-def test_an_adapter_adds_to_what_cubinet_computes(format, options, emulator, tmp_path):
+def test_an_adapter_adds_to_what_cubinet_computes(format, options, emulator, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     weights = checkpoints.write(tmp_path, format, SIZE)
     adapted = checkpoints.write_adapter(tmp_path / "adapter", SIZE, weights)
     model, config = started(tmp_path, options, enable_lora=True, max_lora_rank=8)
@@ -196,9 +198,12 @@ def test_an_adapter_adds_to_what_cubinet_computes(format, options, emulator, tmp
     assert len(emulator.launched) == 2 * LAYERS
 
 
-def test_experts_are_left_and_counted(bundle, said, tmp_path):
+def test_experts_are_left_and_counted(bundle, said, monkeypatch, tmp_path):
+    monkeypatch.setattr(parallel_state, "_EP", parallel_state.get_tp_group())  # the ranks met for a dense model
     experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "head_dim": 128}
-    checkpoints.write(tmp_path, "bfloat16", SIZE, architectures=["Qwen3MoeForCausalLM"], model_type="qwen3_moe", **experts)
+    checkpoints.write(
+        tmp_path, "bfloat16", SIZE, architectures=["Qwen3MoeForCausalLM"], model_type="qwen3_moe", **experts
+    )
     only_made(tmp_path, {"bundle": bundle})
     assert "took 7 layers: 25.0% of 16.8 MB" in said[0]
     assert "It left 2, such as model.layers.0.mlp.experts" in said[0]

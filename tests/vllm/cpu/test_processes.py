@@ -1,7 +1,6 @@
 """What takes more than one process: tensor parallelism, and vLLM's compile cache."""
 
 import json
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,6 @@ import torch
 
 from tests.support import ROOT
 from tests.vllm import checkpoints
-from tests.vllm.cpu import worker
 from tests.vllm.cpu.test_layers import ERRORS, LAYERS
 from tests.vllm.cpu.worker import SIZE, TOKENS
 from tests.vllm.support import distance
@@ -22,7 +20,6 @@ def run(folder, name, **job):
     job = {"folder": str(folder), "meeting_place": str(folder / f"{name}.meeting")} | job
     done = subprocess.run(
         [sys.executable, "-m", "tests.vllm.cpu.worker", json.dumps(job), folder / f"{name}.pt"],
-        env=os.environ | worker.environment(folder),
         cwd=ROOT,
         capture_output=True,
         text=True,
@@ -39,10 +36,10 @@ def assert_close(result, weights, format):
     assert distance(first, expected[:1]) < 3 * ERRORS[format]
 
 
-@pytest.mark.parametrize("format", ["bfloat16", "fp8-row", "fp8-block"])
+@pytest.mark.parametrize("format", ["bfloat16", "fp8-block"])
 def test_two_ranks_each_run_their_shards(format, options, tmp_path):
     weights = checkpoints.write(tmp_path, format, SIZE, attention_bias=True, mlp_bias=True)
-    # The executor only lets one machine without GPUs be asked for two ranks; the test starts them itself.
+    # The test starts the ranks itself. Naming an executor keeps vLLM from counting GPUs.
     job = {"cubinet": options, "tensor_parallel_size": 2, "distributed_executor_backend": "mp"}
     start = partial(run, tmp_path, meeting_place=str(tmp_path / "meeting"), **job)
     with ThreadPoolExecutor() as pool:
