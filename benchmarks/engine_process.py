@@ -47,7 +47,6 @@ def isolated(caches: Path) -> dict[str, str]:
         "DG_JIT_CACHE_DIR": str(caches / "deep_gemm"),
         "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
         "TRITON_CACHE_DIR": str(caches / "triton"),
-        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # engines start side by side, and a pool of compilers is slow to start
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_USE_FLASHINFER_SAMPLER": "0",
         "VLLM_NO_USAGE_STATS": "1",

@@ -74,9 +74,11 @@ class Engines:
 
     def errors(self, answers, weights):
         """From float32: in prefill, and in decoding."""
+        on_gpu = {name: weight.cuda() for name, weight in self.weights[weights].items()}
         found, expected, is_prefill = [], [], []
         for answer in answers:
-            exact = checkpoints.log_probabilities(self.weights[weights], torch.tensor(answer["tokens"]))
+            with torch.device("cuda"):
+                exact = checkpoints.log_probabilities(on_gpu, torch.tensor(answer["tokens"])).cpu()
             for position, likeliest in enumerate(answer["likeliest"]):
                 tokens, values = zip(*likeliest, strict=True)
                 found += values
@@ -99,8 +101,13 @@ class Engines:
 def engines(tmp_path_factory):
     with ThreadPoolExecutor(32) as pool:
         engines = Engines(tmp_path_factory.mktemp("engines"), pool)
+        engines.write("bfloat16", "bfloat16")
+        # These two run one after the other, so they go first.
+        engines.start("child", "bfloat16", PLUGIN, environment={"VLLM_ENABLE_V1_MULTIPROCESSING": "1"})
+        engines.start("cached", "bfloat16", PLUGIN, after="child")
         for format in FORMATS:
-            engines.write(format, format)
+            if format not in engines.weights:
+                engines.write(format, format)
             reload = engines.write(f"other-{format}", format, seed=1) if format in RELOADED else None
             engines.start(format, format, PLUGIN, reload=reload)
             # CUTLASS starts sooner than DeepGEMM, and is the more accurate, since it does not requantise.
@@ -112,8 +119,6 @@ def engines(tmp_path_factory):
         adapter = engines.folder / "adapter"
         engines.weights["adapted"] = checkpoints.write_adapter(adapter, SIZE, engines.weights["bfloat16"])
         engines.start("lora", "bfloat16", EAGER | {"enable_lora": True, "max_lora_rank": 8}, adapter=str(adapter))
-        engines.start("child", "bfloat16", PLUGIN, environment={"VLLM_ENABLE_V1_MULTIPROCESSING": "1"})
-        engines.start("cached", "bfloat16", PLUGIN, after="child")
         yield engines
 
 

@@ -72,6 +72,10 @@ SAVE_OWN_STATE = Private("torch.nn:Module._save_to_state_dict")
 # The Inductor pass.
 GRAPH_PASS = Private("torch._inductor.custom_graph_pass:CustomGraphPass")
 
+# The vLLM plugin's pass.
+TRACE_DECOMPOSED = Private("torch._inductor.pattern_matcher:fwd_only")
+PATTERN_OF = Private("torch._inductor.pattern_matcher:fx_to_pattern")
+
 
 def constant_under_dynamo(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, which would spend a second importing Dynamo."""

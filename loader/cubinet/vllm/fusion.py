@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._inductor import pattern_matcher
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx import Graph, Node, map_arg
 from torch.nn import functional
 from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
@@ -22,7 +20,7 @@ from cubinet.format.dtypes import dtype_name
 from cubinet.ops.methods import passed_by
 from cubinet.ops.workload import Activation, Workload
 from cubinet.runtime.kernels import Kernels, launcher_named
-from cubinet.torch import operators
+from cubinet.torch import operators, private
 from cubinet.vllm.coverage import Coverage, manifest
 
 _logger = init_logger("vllm.cubinet")
@@ -141,10 +139,9 @@ def _regrouped(node: Node) -> Node:
 @cache
 def _pattern(function: Function, axes: int, width: int, dtype: torch.dtype) -> Any:
     """The function as this torch decomposes it. Its constants must match too, and none depends on the tokens."""
-    with torch._guards.tracing(None), unset_fake_temporarily(), FakeTensorMode():
-        y = torch.empty((2,) * (axes - 1) + (width,), dtype=dtype, device="cpu")
-        traced = pattern_matcher.fwd_only(lambda y: function(y), [y])
-    return pattern_matcher.fx_to_pattern(traced, argnames=["y"])
+    y = torch.empty((2,) * (axes - 1) + (width,), dtype=dtype, device="meta")
+    traced = private.TRACE_DECOMPOSED()(lambda y: function(y), [y])
+    return private.PATTERN_OF()(traced, argnames=["y"])
 
 
 def _match(node: Node, function: Function) -> Any:
@@ -153,7 +150,7 @@ def _match(node: Node, function: Function) -> Any:
     pattern = _pattern(function, y.dim(), y.shape[-1], y.dtype)
     for last in node.graph.find_nodes(op="call_function", target=pattern.fns[0]):
         match = pattern.match(last)
-        if pattern_matcher.is_match(match) and match.kwargs["y"] is node and set(node.users) <= set(match.nodes):
+        if match and match.kwargs["y"] is node and set(node.users) <= set(match.nodes):
             return match
     return None
 

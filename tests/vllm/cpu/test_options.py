@@ -7,6 +7,7 @@ from importlib.metadata import entry_points
 
 import pytest
 import vllm
+from vllm.compilation.caching import aot_compile_hash_factors
 
 import cubinet
 from cubinet.vllm import plugin
@@ -106,7 +107,7 @@ def test_the_compile_cache_key_covers_the_bundles_content(model, tmp_path):
         synthetic_bundle(tmp_path, *(MANIFESTS / f"{name}.toml" for name in manifests))
         config = worker.configured(model, {"bundle": str(tmp_path)}, compiled=True)
         models.append(worker.load(config))  # so that the next loader is a twin, which must not count
-        return config.compute_hash()
+        return aot_compile_hash_factors(config)
 
     models = []
     assert key("default") == key("default") != key("default", "quantized")
