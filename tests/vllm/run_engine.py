@@ -23,7 +23,7 @@ class Probe:
         return {
             "taken": sum(loader_of(layer) is not None for layer in model.modules()),
             "operations": sorted(operations(model)),
-            "compiled_graphs": compilation_counter.num_backend_compilations,
+            "compiled_graphs": compilation_counter.num_compiled_artifacts_saved,
             "cuda_graphs": compilation_counter.num_cudagraph_captured,
         }
 

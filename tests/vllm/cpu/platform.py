@@ -10,6 +10,7 @@ import torch
 import vllm.platforms
 from elftools.elf.elffile import ELFFile
 from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
+from vllm.utils import torch_utils
 
 LIBRARY = "vllm._C_stable_libtorch"
 
@@ -78,3 +79,4 @@ def install():
     _stand_in_for_the_driver()
     HopperOnCpu.import_kernels()
     vllm.platforms._current_platform = HopperOnCpu()
+    torch_utils.PIN_MEMORY = False  # it was settled before there was a platform

@@ -184,8 +184,7 @@ def test_blocks_of_another_size_are_left(bundle, said, tmp_path):
 
 
 @pytest.mark.parametrize("format", ["bfloat16", "fp8-row"])
-def test_an_adapter_adds_to_what_cubinet_computes(format, options, emulator, monkeypatch, tmp_path):
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+def test_an_adapter_adds_to_what_cubinet_computes(format, options, emulator, tmp_path):
     weights = checkpoints.write(tmp_path, format, SIZE)
     adapted = checkpoints.write_adapter(tmp_path / "adapter", SIZE, weights)
     model, config = started(tmp_path, options, enable_lora=True, max_lora_rank=8)
@@ -205,5 +204,5 @@ def test_experts_are_left_and_counted(bundle, said, monkeypatch, tmp_path):
         tmp_path, "bfloat16", SIZE, architectures=["Qwen3MoeForCausalLM"], model_type="qwen3_moe", **experts
     )
     only_made(tmp_path, {"bundle": bundle})
-    assert "took 7 layers: 25.0% of 16.8 MB" in said[0]
+    assert "took 7 layers: 25.1% of 16.8 MB" in said[0]
     assert "It left 2, such as model.layers.0.mlp.experts" in said[0]

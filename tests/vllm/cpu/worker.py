@@ -87,7 +87,7 @@ def _run(folder, meeting_place, rank=0, **arguments):
         "log_probabilities": [log_probabilities(model, config, TOKENS[:count]) for count in (len(TOKENS), 1)],
         "shapes": [tuple(layer.weight.shape) for layer in model.modules() if loader_of(layer)],
         "epilogues": [artifact.epilogue and artifact.epilogue.name for artifact in emulator.launched],
-        "compiled_graphs": compilation_counter.num_backend_compilations,
+        "compiled_graphs": compilation_counter.num_compiled_artifacts_saved,
     }
 
 
