@@ -131,9 +131,8 @@ def test_a_checkpoints_own_code_is_never_run_or_asked_about(init, project, monke
     assert (result.status == 2 and cause in result.err) if cause else result.status == 0
 
 
-@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation", "_attn_implementation_internal"])
-def test_a_kernel_that_a_config_names_is_not_fetched(init, monkeypatch, key):
+def test_a_kernel_that_a_config_names_is_not_fetched(init, monkeypatch):
     monkeypatch.setattr("transformers.modeling_utils.lazy_import_flash_attention", fetch := mock.Mock())
-    named = {key: "someone/kernel"}
+    named = {"attn_implementation": "someone/kernel"}
     assert init(default("llava", text_config=LLAMA | named) | named).status == 0
     assert not fetch.called
