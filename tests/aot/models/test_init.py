@@ -47,10 +47,19 @@ def test_the_manifest_builds_as_it_is(report, project):
     assert project.build()["dropped"] == 0
 
 
-@pytest.mark.parametrize(("config", "most"), [(LLAMA, 80), (GEMMA3, 80), (DEEPSEEK, 45), (QWEN2_MOE, 85)])
-def test_a_model_takes_few_artifacts(report, project, config, most):
+@pytest.mark.parametrize(
+    ("config", "names"),
+    [
+        (LLAMA, "plain linear gated linear-any-strides"),
+        (GEMMA3, "plain linear gated linear-any-strides"),
+        (DEEPSEEK, "block plain linear-any-strides"),
+        (QWEN2_MOE, "plain linear gated linear-unaligned linear-any-strides"),
+    ],
+)
+def test_layers_share_a_few_sets_of_artifacts(report, project, config, names):
     report(config)
-    assert len(variants_of(project.manifest)) <= most
+    entries = tomllib.loads(project.manifest.read_text())["gemm"]
+    assert sorted(each["name"].partition("-")[2] for each in entries) == sorted(names.split())
 
 
 def test_an_unaligned_head_gets_hoppers_kernels(report, project):
