@@ -52,7 +52,8 @@ def test_two_ranks_each_run_their_shards(format, options, tmp_path):
 
 @pytest.mark.parametrize(("format", "gates"), [("bfloat16", checkpoints.LAYERS), ("fp8-block", 0)])
 def test_a_compiled_model_runs_from_the_cache_in_a_new_process(format, gates, options, tmp_path):
-    weights = checkpoints.write(tmp_path, format, SIZE)
+    # vLLM 0.36 runs a Llama through transformers, and caches no such model.
+    weights = checkpoints.write(tmp_path, format, SIZE, architectures=["MistralForCausalLM"])
     cold, warm = (run(tmp_path, name, cubinet=options, compiled=True) for name in ("cold", "warm"))
     assert cold["compiled_graphs"] > 0 == warm["compiled_graphs"]
     for result in (cold, warm):
