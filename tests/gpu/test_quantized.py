@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import cubinet
-from tests.gpu.support import HALVES, assert_close, every_artifact, laid_out, normal
+from tests.gpu.support import DEFAULT, EXTRA, HALVES, assert_close, every_artifact, laid_out, normal
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -147,3 +147,19 @@ def test_rows_past_the_last_offset_are_zero_whatever_they_hold(kernels):
     graph.replay()
     assert_close(out, expected(offsets))
     assert not kernels.grouped_gemm(a, b[:0], offsets[:0]).any()
+
+
+@pytest.mark.parametrize("scaling", ["row", "block", "int8", "fast"])
+@pytest.mark.parametrize(("n", "k"), [(2048, 5632), (11264, 2048)])
+def test_batch_invariance(scaling, n, k):
+    kernels, dtype = cubinet.load(DEFAULT, EXTRA, batch_invariant=True), torch.int8 if scaling == "int8" else E4M3
+    a, b = quantized(2100, k, dtype=dtype), quantized(n, k, dtype=dtype).T
+    scale_a = scales(len(a), blocks(k) if scaling == "block" else 1)
+    scale_b = scales(blocks(k), blocks(n)) if scaling == "block" else scales(1, n)
+
+    def product(rows):
+        return kernels.scaled_gemm(a[rows], b, scale_a[rows], scale_b, fast_accumulate=scaling == "fast")
+
+    whole = product(slice(None))
+    for m in (1, 2, 8, 17, 33, 64, 130, 257, 429, 1024):
+        assert torch.equal(product(slice(77, 77 + m)), whole[77 : 77 + m]), m
