@@ -26,7 +26,7 @@ artifacts: $(VENV)/.build
 # What the GPU tests and the benchmarks need besides the default bundle.
 test-bundle: $(VENV)/.dev
 	$(BIN)/python -m tests.released.release build/released
-	$(BUILD) tests/gpu/*.toml examples/*.toml manifests/quantized.toml manifests/moe.toml -o build/test-bundle
+	$(BUILD) tests/gpu/*.toml examples/*.toml manifests/quantized.toml manifests/moe.toml manifests/packed.toml -o build/test-bundle
 
 # For tests/gpu/test_cuda12.py: a CUDA 12 bundle, and the runtime that a CUDA 13 torch does not bring.
 test-bundle-cu12:

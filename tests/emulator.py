@@ -8,9 +8,11 @@ import torch
 from cubinet import Device
 from cubinet.format.abi import entry_of, port_slot
 from cubinet.format.schema import SCALE_BLOCK, Axis, port_dtype
+from cubinet.ops.packed import Form
 from cubinet.runtime import ffi
 from cubinet.torch import adapter, gpu
 from cubinet.torch.reference import evaluate, scaled
+from cubinet.torch.unpacking import unpack
 
 
 def _at(address, shape, strides, dtype):
@@ -38,6 +40,10 @@ def _gemm(artifact, arguments):
         k_blocks, n_blocks = -(-k // SCALE_BLOCK), -(-n // SCALE_BLOCK)
         scale_a = operand("scale_a", (batches, m, k_blocks), "float32")
         scale_b = operand("scale_b", (groups, k_blocks, n_blocks), "float32")
+    if artifact.weights:
+        form = Form(artifact.weights, (n, k), bool(artifact.epilogue and artifact.epilogue.gated))
+        data = _at(arguments.addresses["b"], form.stored.shape, form.stored.strides, "uint8")
+        b = unpack(data, form, artifact.operands["a"].dtype, torch.float64).T
     product = scaled(a, scale_a) @ scaled(b, scale_b)
     if artifact.grouped:
         rows, ends = torch.arange(m), operand("offsets", (groups,), "int32").contiguous()

@@ -3,6 +3,7 @@
 from cubinet.errors import ArgumentError, BundleError, Error, LaunchError, NoKernelError
 from cubinet.format.schema import Artifact, Schedule
 from cubinet.loading import accelerate, load
+from cubinet.packing import PackedWeight, pack_weight
 from cubinet.runtime.counts import Stats
 from cubinet.runtime.kernels import Kernels
 from cubinet.runtime.layers import Acceleration
@@ -21,9 +22,11 @@ __all__ = [
     "LaunchError",
     "Log",
     "NoKernelError",
+    "PackedWeight",
     "Plan",
     "Schedule",
     "Stats",
     "accelerate",
     "load",
+    "pack_weight",
 ]

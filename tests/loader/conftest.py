@@ -14,7 +14,7 @@ def bundles(tmp_path_factory):
     if torch.cuda.is_available():
         return [DEFAULT, EXTRA]
     extra = [ROOT / "tests/gpu/coverage.toml", ROOT / "tests/gpu/stepper.toml", ROOT / "examples/add.toml"]
-    extra += [MANIFESTS / "quantized.toml", MANIFESTS / "moe.toml"]
+    extra += [MANIFESTS / "quantized.toml", MANIFESTS / "moe.toml", MANIFESTS / "packed.toml"]
     default = synthetic_bundle(tmp_path_factory.mktemp("default"), MANIFESTS / "default.toml")
     return [default, synthetic_bundle(tmp_path_factory.mktemp("extra"), *extra)]
 

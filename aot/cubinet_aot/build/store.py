@@ -12,7 +12,6 @@ import msgspec
 
 from cubinet.format.schema import (
     CUBIN_FILE,
-    FORMAT_VERSION,
     INDEX_FILE,
     LIBRARY_FILE,
     META_FILE,
@@ -83,7 +82,7 @@ def encode_index(artifacts: Collection[Artifact], tuning: Tuning) -> bytes:
         fields["epilogue"] = artifact.epilogue.name if artifact.epilogue else None
         groups.setdefault(artifact.group, []).append(Row(**fields))
     index = Index(
-        format=FORMAT_VERSION,
+        format=max((artifact.format_version for artifact in artifacts), default=1),
         epilogues={each.epilogue.name: each.epilogue for each in artifacts if each.epilogue},
         groups={name: _raw(rows) for name, rows in groups.items()},
         tuning={gpu: _raw(table) for gpu, table in tuning.items()},

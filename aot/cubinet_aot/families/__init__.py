@@ -1,6 +1,6 @@
 """The kernel families, as planning sees them: which variants each can build."""
 
-from cubinet_aot.families import copy, hopper, operators, warp
+from cubinet_aot.families import copy, hopper, operators, packed, warp
 from cubinet_aot.families.request import Family
 
 FAMILIES = {
@@ -9,6 +9,8 @@ FAMILIES = {
     "operators": Family(
         "gemm", "cubinet_aot.kernels.gemm.sm100.operators:OperatorsGemm", operators.variants, operators.fingerprint
     ),
+    "hopper_packed": Family("gemm", "cubinet_aot.kernels.gemm.packed.hopper:HopperPackedGemm", packed.hopper),
+    "warp_packed": Family("gemm", "cubinet_aot.kernels.gemm.packed.warp:WarpPackedGemm", packed.warp),
     "rows": Family("copy", "cubinet_aot.kernels.copy.rows:RowCopy", copy.rows),
     "transpose": Family("copy", "cubinet_aot.kernels.copy.transpose:TransposeCopy", copy.transposes),
     "shear": Family("copy", "cubinet_aot.kernels.copy.shear:ShearCopy", copy.shears),

@@ -71,8 +71,11 @@ class Product(NamedTuple):
         )
 
 
-def product_of(request: GemmRequest) -> Product:
-    """Declines what no family could compute."""
+def product_of(request: GemmRequest, *, packed: bool = False) -> Product:
+    """Declines what no family could compute. A family takes either `packed` weights or plain ones."""
+    is_packed = request.weights != "plain"
+    require(is_packed == packed, "takes only packed weights" if packed else "takes no packed weights")
+    require(is_packed or request.group_size is None, "has a group_size only for packed weights")
     dtype, graph = request.dtype, _epilogue(request)
     if request.grouped:
         is_plain = dtype in ("bfloat16", "float16") and request.scaling == "none" and graph is None

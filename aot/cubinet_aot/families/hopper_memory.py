@@ -2,12 +2,14 @@
 
 from cubinet.format.dtypes import FLOAT8, nbytes
 from cubinet.format.schema import SCALE_BLOCK, Design, Variant
+from cubinet.format.weights.layout import PANEL_ROWS, Layout
 from cubinet_aot.families.units import KIB
 
 CAPACITY = 227 * KIB
 BARRIER_BYTES = 8
 _STAGING_PER_WARP = 4 * KIB
 _ROOM_FOR_BARRIERS = 1 * KIB
+_SWIZZLE_ALIGNMENT = 1 * KIB  # of a tile that TMA swizzles
 _SMALL_INBOX = 16 * KIB
 _B_SCALES = 8  # the most in each 128 of K; they take the same room in every tile
 
@@ -34,6 +36,9 @@ class SharedMemory:
 
         a_bytes = design.stages * nbytes(operands["a"].dtype, m * k)
         b_bytes = design.stages * nbytes(operands["b"].dtype, n * k)
+        if variant.weights:
+            cells = design.stages * n // PANEL_ROWS
+            b_bytes = -(-cells * Layout(variant.weights).cell_bytes // _SWIZZLE_ALIGNMENT) * _SWIZZLE_ALIGNMENT
         self.tiles = 0, (b_bytes if design.swap else a_bytes)  # left and right
         self.staging = a_bytes + b_bytes
 

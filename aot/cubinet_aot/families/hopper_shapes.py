@@ -8,7 +8,7 @@ from cubinet_aot.families.hopper_memory import CAPACITY
 from cubinet_aot.families.request import ClusterShape
 from cubinet_aot.families.units import KIB
 
-_HALF = 112 * KIB  # within this much shared memory, the next kernel can start beside a block
+HALF = 112 * KIB  # within this much shared memory, the next kernel can start beside a block
 NARROW_SPLIT = 8
 
 
@@ -32,11 +32,11 @@ def _splitting(m: int, n: int, lines: int = 1, budget: int = CAPACITY) -> Shape:
     return Shape(m, n, cluster=ClusterShape(2, 2, 4), lines=lines, budget=budget)
 
 
-_DECODE = [narrow(m, 64, lines=2, budget=_HALF) for m in (8, 16, 32)]
+_DECODE = [narrow(m, 64, lines=2, budget=HALF) for m in (8, 16, 32)]
 # For the largest layers. The stages of the tiles above keep too few bytes in flight for an H200's memory.
 _LONG_DECODE = [narrow(m, 128, lines=2) for m in (16, 32)]
 _MIDDLE = [
-    _splitting(64, 64, budget=_HALF),
+    _splitting(64, 64, budget=HALF),
     *(_splitting(64, n, lines=2) for n in (32, 48, 64, 96)),
     _splitting(64, 128),
     *(_splitting(128, n) for n in (64, 96, 128, 160, 192)),

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple, Protocol
 from cubinet.epilogue.built_in import BUILT_IN, is_users
 from cubinet.format.dtypes import FLOAT8, FLOATS, INT8, ITEMSIZE
 from cubinet.format.schema import Variant
+from cubinet.format.weights.formats import FORMATS
 from cubinet_aot.families import FAMILIES
 from cubinet_aot.families.request import CopyRequest, GemmRequest
-from cubinet_aot.families.values import Parser, extents, flag, number, text, word
+from cubinet_aot.families.values import BadValue, Parser, extents, flag, not_among, number, parser, text, word
 
 ARCHS = ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100f", "sm_120f")
 ARCH = word(*ARCHS)
@@ -66,11 +67,24 @@ def _gemm_traits(variant: Variant) -> list[str]:
         traits.append("f16acc")
     if variant.block_scaled:
         traits.append("block")
+    if variant.weights:
+        traits.append(_short(str(variant.weights)))
     if variant.grouped:
         traits.append("grouped")
     if variant.precision != "full":
         traits.append(variant.precision)
     return traits
+
+
+WEIGHTS = word("plain", *FORMATS)
+_GROUP_SIZES = [*dict.fromkeys(size or "row" for format in FORMATS.values() for size in format.group_sizes)]
+
+
+@parser(enum=_GROUP_SIZES)
+def group_size(value: object) -> int | str:
+    if not isinstance(value, int | str) or value not in _GROUP_SIZES:
+        raise BadValue(not_among(value, _GROUP_SIZES))
+    return value
 
 
 _GEMM_INPUT = word(*FLOATS, *INT8, *FLOAT8)
@@ -96,6 +110,8 @@ _GEMM_KEYS: dict[str, Parser[object]] = {
     "cluster": extents((2, 3), "[2, 1]"),
     "stages": number(range(2, 33)),
     "schedule": word("cooperative", "pingpong"),
+    "weights": WEIGHTS,
+    "group_size": group_size,
 }
 _COPY_KEYS: dict[str, Parser[object]] = {
     "arch": ARCH,

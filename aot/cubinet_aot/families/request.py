@@ -46,6 +46,8 @@ class GemmRequest(NamedTuple):
     cluster: tuple[int, ...] | None = None
     stages: int | None = None
     schedule: str | None = None
+    weights: str = "plain"
+    group_size: int | str | None = None
 
     @property
     def uses_tensor_cores(self) -> bool:

@@ -17,6 +17,7 @@ from cubinet.ops.spec import Call, Definitions
 from cubinet.ops.workload import Workload
 from cubinet.selection.problem import Problem
 from cubinet_aot.errors import ManifestError
+from cubinet_aot.families.kinds import WEIGHTS, group_size
 from cubinet_aot.families.values import BadValue, Parser, extents, flag, number, parser, word
 from cubinet_aot.manifest.file import MAX_VARIANTS, read_toml, tables, values_of
 
@@ -129,6 +130,8 @@ _SPECIAL: dict[str, Parser[Any]] = {
     "shape": extents(tuple(range(1, MAX_RANK + 1)), "[4096, 1024] for N and K"),
     "permute": _axes,
     "epilogue": _epilogue,
+    "weights": WEIGHTS,
+    "group_size": group_size,
 }
 # Any other key of `Workload` is read by its type, so an operation that adds one needs no change here.
 KEYS: dict[str, Parser[Any]] = {

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cubinet import PackedWeight
 from cubinet.format.view import View
 from cubinet.ops.gemm.problem import GemmProblem
 from cubinet.ops.methods import passed_by, spec_named
+from cubinet.ops.packed import Packed, form_of
 from cubinet_aot.manifest.workload import Case
 from cubinet_aot.tune.peers import PEERS
 from cubinet_aot.tune.timing import copies_for, launches_for
-from cubinet_aot.verify.samples import like
+from cubinet_aot.verify.samples import like, packed
 
 Contender = Callable[[int], object]  # takes the launch's number
 
@@ -46,6 +48,11 @@ class Trial:
                     self.weights = copies
                 if operand.name in contents:
                     copies[0].copy_(torch.tensor(contents[operand.name]))
+        for argument in self._example.keywords.values():
+            if isinstance(argument, Packed):  # random bytes would be no valid scales
+                data = packed(form_of(argument.form)).data
+                for copy in self._copies[id(argument.data)]:
+                    copy.copy_(data)
         self._out = {}
         if "out" in problem.views and "out" not in call.tensors:
             self._out["out"] = like(problem.views["out"])[0]
@@ -54,6 +61,8 @@ class Trial:
         if isinstance(argument, View):
             copies = self._copies[id(argument)]
             return copies[launch % len(copies)]
+        if isinstance(argument, Packed):
+            return PackedWeight(self._filled(argument.data, launch), argument.form)
         if isinstance(argument, Mapping):
             return {name: self._filled(each, launch) for name, each in argument.items()}
         return argument
@@ -78,7 +87,7 @@ class Trial:
 
     def peers(self) -> list[Contender]:
         """The same call in eager torch, if it has one."""
-        if peer := PEERS.get(self.case.workload.op):
+        if self.case.workload.weights == "plain" and (peer := PEERS.get(self.case.workload.op)):
             with suppress(RuntimeError, ValueError):  # torch refuses many shapes and types
                 self.contender(peer)(0)
                 return [self.contender(peer)]

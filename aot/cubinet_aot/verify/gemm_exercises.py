@@ -11,17 +11,19 @@ from cubinet.epilogue.built_in import is_users
 from cubinet.format.dtypes import FLOAT8, FLOATS, INT8, ITEMSIZE
 from cubinet.format.schema import SCALE_BLOCK, Operand, port_dtype
 from cubinet.ops.gemm.ports import port_shape, tensor_name
+from cubinet.ops.packed import Form
 from cubinet_aot.verify.guarded import Exercise, Guarded, rounded_up
-from cubinet_aot.verify.samples import random
+from cubinet_aot.verify.samples import packed, random
 
 _BATCHES, _GROUPS = 2, 5
 
 
 def exercises(artifact: Artifact) -> Iterator[Exercise]:
     tile_m, tile_n, tile_k = artifact.design.tile
+    exercise = _packed_exercise if artifact.weights else _exercise
     # Small and deep, so that K is split; then more tiles than run at once, so that blocks loop.
-    yield _exercise(artifact, tile_m + 5, tile_n + 13, 17 * tile_k + 3)
-    yield _exercise(artifact, 9 * tile_m + 2, 31 * tile_n + 9, 2 * tile_k + 21)
+    yield exercise(artifact, tile_m + 5, tile_n + 13, 17 * tile_k + 3)
+    yield exercise(artifact, 9 * tile_m + 2, 31 * tile_n + 9, 2 * tile_k + 21)
 
 
 def _input(shape: Sequence[int], operand: Operand, scale: float = 1, *, exact: bool, is_scale: bool = False) -> Tensor:
@@ -66,6 +68,21 @@ def _exercise(artifact: Artifact, m: int, n: int, k: int) -> Exercise:
         return Exercise("scaled_gemm", (a, b), kwargs, guarded)
     kwargs |= {"accumulator": artifact.accumulator, "tf32": artifact.precision == "tf32"}
     return Exercise("gemm", (a, b), kwargs | {"epilogue": graph and graph.name, "operands": operands}, guarded)
+
+
+def _packed_exercise(artifact: Artifact, m: int, width: int, k: int) -> Exercise:
+    """Only the layers take a packed weight."""
+    assert artifact.weights
+    is_gated = artifact.epilogue is not None and artifact.epilogue.gated
+    x = _input((m, k), artifact.operands["a"], exact=False)
+    weight = packed(Form(artifact.weights, (2 * width if is_gated else width, k), is_gated))
+    guarded = {"out": Guarded((m, width), artifact.operands["out"])}
+    kwargs = _epilogue_operands(artifact, (m, width), guarded) | {"out": guarded["out"].tensor}
+    if isinstance(bias := kwargs.get("bias"), Tensor):
+        kwargs["bias"] = bias[0]
+    if kwargs.get("activation") == "none":
+        del kwargs["activation"]
+    return Exercise("gated_linear" if is_gated else "linear", (x, weight), kwargs, guarded)
 
 
 def _epilogue_operands(artifact: Artifact, result: tuple[int, ...], guarded: dict[str, Guarded]) -> dict[str, object]:

@@ -152,7 +152,7 @@ _ROWS, _TILES, _PLANES = (
 
 _GEMM = (
     _one(_TENSOR, "a", "`(L,M,K)`"),
-    _one(_TENSOR, "b", "`(L,K,N)`, or `(E,K,N)` with groups"),
+    _one(_TENSOR, "b", "`(L,K,N)`, or `(E,K,N)` with groups; if packed, uint8 with unused strides"),
     _one(_TENSOR, "out", "`(L,M,N)`; half as wide with a gate"),
     _one(_INTEGER, "schedule", f"`plan.schedule`: {', '.join(Schedule._fields)}", len(Schedule._fields)),
     _one(_INTEGER, "offsets", "with groups: the stride of their ends", when=_is_grouped),

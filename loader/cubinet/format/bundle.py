@@ -78,9 +78,10 @@ class Bundle:
         self.digest = sha256(data)
         if digest is not None and self.digest != digest.lower():
             raise BundleError(f"{self._index_path} has SHA-256 {self.digest}, but {digest} was asked for")
-        if (version := self.decode(data, _Version).format) != FORMAT_VERSION:
+        if (version := self.decode(data, _Version).format) not in range(1, FORMAT_VERSION + 1):
             raise BundleError(
-                f"{self.path} has format version {version}, and this loader reads {FORMAT_VERSION}; upgrade cubinet"
+                f"{self.path} has format version {version}, and this loader reads 1 to {FORMAT_VERSION}; "
+                "upgrade cubinet"
             )
         self.index = self.decode(data, Index)
 

@@ -20,7 +20,8 @@ BITS = {
 }
 # Bytes, for the types whose elements have addresses of their own. To size many elements of any type, use `nbytes`.
 ITEMSIZE = {dtype: bits // 8 for dtype, bits in BITS.items() if bits % 8 == 0}
-FLOATS = ("bfloat16", "float16", "float32")
+HALVES = ("bfloat16", "float16")
+FLOATS = (*HALVES, "float32")
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 INT8 = ("int8", "uint8")
 

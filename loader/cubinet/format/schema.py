@@ -7,7 +7,7 @@ from msgspec import Meta, Raw, Struct
 
 from cubinet.format.dtypes import FLOATS, uses_tensor_cores
 
-FORMAT_VERSION = 1  # docs/bundle.md says when it must be raised
+FORMAT_VERSION = 2  # the newest; docs/bundle.md says when it must be raised
 INDEX_FILE = "index.json"
 LIBRARY_FILE = "kernel.so"
 CUBIN_FILE = "kernel.cubin"
@@ -153,6 +153,16 @@ class Signature(Record, frozen=True, omit_defaults=True):
         return tuple(parameter for parameter in self.parameters if parameter.shape)
 
 
+class Packing(Record, frozen=True, cache_hash=True):
+    """How B is packed: a name in `weights.formats.FORMATS`, and the weights along K that share a scale."""
+
+    format: str
+    group_size: Count | None  # None is a whole row
+
+    def __str__(self) -> str:
+        return f"{self.format}_g{self.group_size}" if self.group_size else self.format
+
+
 class Variant(Record, frozen=True, kw_only=True, omit_defaults=True):
     """A family with every parameter fixed, for one architecture."""
 
@@ -169,6 +179,12 @@ class Variant(Record, frozen=True, kw_only=True, omit_defaults=True):
     epilogue: Graph | None = None
     signature: Signature | None = None
     constants: dict[str, bool | int | float | str] = {}  # the compile-time parameters of a user's kernel
+    weights: Packing | None = None
+
+    @property
+    def format_version(self) -> int:
+        """The lowest that has all of its fields. A bundle carries no higher one than it must."""
+        return 2 if self.weights else 1
 
     @property
     def group(self) -> str:
@@ -176,7 +192,7 @@ class Variant(Record, frozen=True, kw_only=True, omit_defaults=True):
         if self.signature:
             return custom_group(self.signature.name)
         first_input = min(self.operands.keys() - {"out"})
-        return group_name(self.op, self.operands[first_input].dtype, self.operands["out"].dtype)
+        return group_name(self.op, self.operands[first_input].dtype, self.operands["out"].dtype, self.weights)
 
     @property
     def uses_tensor_cores(self) -> bool:
@@ -238,8 +254,8 @@ def sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def group_name(op: str, in_dtype: str, out_dtype: str) -> str:
-    return f"{op} {in_dtype} {out_dtype}"
+def group_name(op: str, in_dtype: str, out_dtype: str, weights: Packing | None = None) -> str:
+    return f"{op} {in_dtype} {out_dtype} {weights}" if weights else f"{op} {in_dtype} {out_dtype}"
 
 
 def custom_group(name: str) -> str:

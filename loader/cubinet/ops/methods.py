@@ -13,6 +13,7 @@ from cubinet.ops.gated_linear.spec import GATED_LINEAR
 from cubinet.ops.gemm.spec import GEMM
 from cubinet.ops.grouped_gemm.spec import GROUPED_GEMM
 from cubinet.ops.linear.spec import LINEAR
+from cubinet.ops.packed import Packed
 from cubinet.ops.run.spec import RUN
 from cubinet.ops.scaled_gemm.spec import SCALED_GEMM
 from cubinet.ops.spec import Call, Definitions, Given, Number, Spec
@@ -99,7 +100,7 @@ class Operations:
     def linear(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Tensor | Packed[Tensor],
         bias: Tensor | None = None,
         *,
         activation: str | None = None,
@@ -112,7 +113,7 @@ class Operations:
 
         Args:
             x: (..., K).
-            weight: (N, K), as in `torch.nn.Linear`.
+            weight: (N, K), as in `torch.nn.Linear`, or from `pack_weight`.
             bias: (N,).
             activation: "relu", "gelu", "gelu_tanh" or "silu".
             residual: anything that broadcasts to the result. It may be `out` itself.
@@ -126,21 +127,28 @@ class Operations:
         Example:
             hidden = kernels.linear(x, layer.weight, layer.bias, activation="gelu")
         """
-        return self._launch(LINEAR, (out, x, weight, bias, residual), (activation, out_dtype, tf32))
+        if isinstance(weight, Packed):
+            tensors = out, x, weight.data, bias, residual
+            return self._launch(LINEAR, tensors, (activation, out_dtype, tf32, weight.form))
+        return self._launch(LINEAR, (out, x, weight, bias, residual), (activation, out_dtype, tf32, None))
 
-    def gated_linear(self, x: Tensor, weight: Tensor, *, activation: str = "silu", out: Tensor | None = None) -> Tensor:
+    def gated_linear(
+        self, x: Tensor, weight: Tensor | Packed[Tensor], *, activation: str = "silu", out: Tensor | None = None
+    ) -> Tensor:
         """`activation(x @ gate.T) * (x @ up.T)`, in one launch.
 
         Args:
             x: (..., K).
-            weight: (2I, K): the gate's rows, then the up projection's.
+            weight: (2I, K): the gate's rows, then the up projection's. It may be packed with `gated=True`.
             activation: "silu" or "gelu_tanh".
             out: where to write the result.
 
         Returns:
             `out`, or a new contiguous tensor of shape (..., I).
         """
-        return self._launch(GATED_LINEAR, (out, x, weight), (activation,))
+        if isinstance(weight, Packed):
+            return self._launch(GATED_LINEAR, (out, x, weight.data), (activation, weight.form))
+        return self._launch(GATED_LINEAR, (out, x, weight), (activation, None))
 
     def scaled_gemm(
         self,

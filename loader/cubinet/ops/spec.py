@@ -12,6 +12,7 @@ from cubinet.format.dtypes import dtype_name
 from cubinet.format.schema import Graph, Signature
 from cubinet.format.view import View
 from cubinet.ops.overlap import overlaps_itself
+from cubinet.ops.packed import Form
 from cubinet.ops.workload import Workload
 from cubinet.selection.problem import Problem
 
@@ -73,6 +74,9 @@ class Arithmetic(Protocol):
         self, a: Tensor, b: Tensor, scale_a: Tensor | None = None, scale_b: Tensor | None = None, *, tf32: bool = False
     ) -> Tensor:
         """`a @ b`, unrounded. A scale has one value, one for each line, or one for each block."""
+
+    def packed_product(self, x: Tensor, data: Tensor, form: Form) -> Tensor:
+        """`x @ weight.T` for a packed weight, unrounded."""
 
     def activated(self, values: Tensor, activation: str) -> Tensor:
         """By the name of an activation, or "none"."""

@@ -25,6 +25,8 @@ class Workload(NamedTuple):
     epilogue: str = "none"
     permute: tuple[int, ...] = ()
     kernel: str = ""
+    weights: str = "plain"
+    group_size: int | Literal["row", "usual"] = "usual"
 
     def spelled(self) -> dict[str, Value]:
         """The keys that a manifest needs for it: the operation, the dtype, and all that differ from their defaults."""

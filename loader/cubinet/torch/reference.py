@@ -9,8 +9,10 @@ from torch import Tensor
 from cubinet.epilogue.built_in import BUILT_IN
 from cubinet.epilogue.operations import OPERATIONS
 from cubinet.format.schema import SCALE_BLOCK, Graph, Port
+from cubinet.ops.packed import Form
 from cubinet.ops.spec import Call, Number
 from cubinet.torch.precision import allows_tf32
+from cubinet.torch.unpacking import unpack
 
 _REDUCED_AXES = {"row": (-2,), "column": (-1,), "device_scalar": (-2, -1)}
 _HALVES = (torch.bfloat16, torch.float16)
@@ -85,6 +87,9 @@ class Exact:
     ) -> Tensor:
         return scaled(a, scale_a) @ scaled(b, scale_b)
 
+    def packed_product(self, x: Tensor, data: Tensor, form: Form) -> Tensor:
+        return x.double() @ unpack(data, form, dtype=torch.float64).T
+
     def activated(self, values: Tensor, activation: str) -> Tensor:
         return activated(values, activation)
 
@@ -117,6 +122,9 @@ class AsKernels(Exact):
         if a.dtype == torch.float32 and allows_tf32() and not tf32:
             return super().product(a, b)
         return a.float() @ b.float()
+
+    def packed_product(self, x: Tensor, data: Tensor, form: Form) -> Tensor:
+        return self.product(x.float(), unpack(data, form).T)
 
 
 def run_in_torch(call: Call[Any, Tensor]) -> None:

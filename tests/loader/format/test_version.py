@@ -28,6 +28,7 @@ FIELDS = {
         "Axis": "extent source_extent source_stride target_stride",
     }
 }
+FIELDS[2] = FIELDS[1] | {"Variant": FIELDS[1]["Variant"] + " weights", "Packing": "format group_size"}
 # Tensors; integers, with their counts; addresses; scalars.
 ENTRIES = {
     1: {
@@ -42,7 +43,8 @@ ENTRIES = {
         "custom": "x y; ; x y; n:int32",
     }
 }
-GEMM_RULES = {1: 18}
+ENTRIES[2] = ENTRIES[1]
+GEMM_RULES = {1: 18, 2: 18}
 
 
 def variant(op, schedule, **fields):

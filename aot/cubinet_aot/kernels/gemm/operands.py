@@ -13,6 +13,7 @@ from cubinet.format.abi import entry_of
 from cubinet.format.dtypes import ITEMSIZE
 from cubinet.format.schema import Schedule, Variant
 from cubinet_aot.kernels.common.entry import Argument, Stream, Unpacked, fake_call, fake_tensor
+from cubinet_aot.kernels.gemm.epilogue.finish import Emit
 from cubinet_aot.kernels.gemm.epilogue.fragment import Matrix
 from cubinet_aot.kernels.gemm.epilogue.ports import PortArguments, Ports
 
@@ -110,7 +111,7 @@ class Gemm:
     def __call__(self, a: cute.Tensor, b: cute.Tensor, out: cute.Tensor, *rest: Argument) -> None:
         """The exported entry. Its errors call the tensors by these names."""
         arguments = self.entry.unpack((a, b, out, *rest))
-        config, operands = self._decode(arguments)
+        config, operands = self.decode(arguments)
         stream = arguments.stream
         if cutlass.min(*out.shape, *b.shape) > 0:  # an empty problem would divide by zero
             self.launch(operands, config, stream)
@@ -120,7 +121,11 @@ class Gemm:
         """On the host. `config` is what the plan chose for this launch."""
         raise NotImplementedError
 
-    def _decode(self, arguments: Unpacked) -> tuple[Schedule, Operands]:
+    def direct_store(self, operands: Operands) -> Emit:
+        """Fragments leave straight from registers."""
+        return lambda fragment, values, _step: fragment.store(operands.out, self.out.dtype, values)
+
+    def decode(self, arguments: Unpacked) -> tuple[Schedule, Operands]:
         config = Schedule(*map(Int32, arguments.integers["schedule"]))
         out = self._matrix(arguments, "out", transposed=self.design.swap)
         a = self._matrix(arguments, "a", transposed=False)

@@ -11,7 +11,15 @@ from cubinet.format.view import View
 from cubinet.ops.gemm.problem import GemmProblem
 from cubinet.ops.gemm.shapes import check_halves
 from cubinet.ops.gemm.traits import Mode
-from cubinet.ops.linear.layer import check_layer, example_layer, layer_problem, layer_workload
+from cubinet.ops.linear.layer import (
+    check_layer,
+    example_layer,
+    layer_problem,
+    layer_product,
+    layer_workload,
+    weight_rows,
+)
+from cubinet.ops.packed import Form, form_of
 from cubinet.ops.spec import OUT, Arithmetic, Call, Definitions, Example, Given, Operand, Result, Spec, asked_dtype
 from cubinet.ops.workload import Activation, Workload
 
@@ -24,6 +32,7 @@ _MODE = Mode(epilogues=("gated",))
 
 class GatedOptions(NamedTuple):
     activation: Activation
+    form: Form | None  # of a packed weight
 
 
 class GatedLinear(Spec[GatedOptions]):
@@ -33,30 +42,31 @@ class GatedLinear(Spec[GatedOptions]):
     keyed_by = (1, 2)
 
     def options(self, given: Given, definitions: Definitions) -> GatedOptions:
-        options = GatedOptions(*given)
+        activation, form = given
+        options = GatedOptions(activation, form and form_of(form))
         if options.activation not in GATES:
             raise ArgumentError(f"activation must be one of {', '.join(GATES)}, not {options.activation!r}")
         return options
 
     def result(self, views: Mapping[str, View], options: GatedOptions) -> Result:
-        x, weight = views["x"], views["weight"]
-        return Result((*x.shape[:-1], weight.shape[0] // 2), asked_dtype(views, None, product_dtype(x.dtype)))
+        x, n = views["x"], weight_rows(views, options.form)
+        return Result((*x.shape[:-1], n // 2), asked_dtype(views, None, product_dtype(x.dtype)))
 
     def problem(self, views: Mapping[str, View], options: GatedOptions) -> GemmProblem:
-        check_layer(views)
-        check_halves(views["weight"].shape[0], "weight's rows")
-        return layer_problem(self.with_out(views, options), _MODE, options.activation)
+        check_layer(views, options.form)
+        check_halves(weight_rows(views, options.form), "weight's rows")
+        return layer_problem(self.with_out(views, options), _MODE, options.activation, options.form)
 
     def reference(self, call: Call[GatedOptions, Tensor], arithmetic: Arithmetic) -> Mapping[str, Tensor]:
-        gate, up = arithmetic.product(call.tensors["x"], call.tensors["weight"].T).tensor_split(2, -1)
+        gate, up = layer_product(call, arithmetic, call.options.form).tensor_split(2, -1)
         return {"out": arithmetic.activated(gate, call.options.activation) * up}
 
     def example(self, workload: Workload, m: int, definitions: Definitions) -> Example:
         activation = "silu" if workload.activation == "none" else workload.activation
-        return Example(example_layer(workload, m) | {"activation": activation})
+        return Example(example_layer(workload, m, gated=True) | {"activation": activation})
 
     def workload(self, views: Mapping[str, View], options: GatedOptions) -> tuple[Workload, int]:
-        workload, m = layer_workload(self.name, views)
+        workload, m = layer_workload(self.name, views, options.form)
         return workload._replace(activation=options.activation), m
 
 

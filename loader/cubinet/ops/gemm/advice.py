@@ -1,6 +1,7 @@
 """The manifest entry that would serve a GEMM. A property test holds it to what the families really build."""
 
 from cubinet.format.dtypes import FLOAT8, FLOATS, INT8, ITEMSIZE, product_dtype
+from cubinet.format.schema import Packing
 from cubinet.format.toml import Value
 from cubinet.format.view import MAX_ALIGNMENT, Access
 from cubinet.ops.gemm.traits import LINEAR_EPILOGUES, Traits
@@ -22,6 +23,8 @@ def obstacle(traits: Traits, arch: str, *, is_gated: bool) -> str | None:
 def manifest_entry(traits: Traits, *, is_gated: bool) -> dict[str, Value]:
     """Its keys, but for those that keep their defaults."""
     a, b, out, mode = traits.a, traits.b, traits.out, traits.mode
+    if mode.weights:
+        return _packed_entry(traits, mode.weights)
     if is_gated:
         b = b._replace(row=0)  # no family gates a row-major B
     if mode.grouped:
@@ -63,6 +66,17 @@ def manifest_entry(traits: Traits, *, is_gated: bool) -> dict[str, Value]:
         entry["epilogue"] = "bias"  # integer sums become floats only in an epilogue
     if mode.grouped:
         entry["grouped"] = True
+    return entry
+
+
+def _packed_entry(traits: Traits, weights: Packing) -> dict[str, Value]:
+    """Those kernels take any result, and their activations are repacked if they have to be."""
+    entry: dict[str, Value] = {"dtype": traits.a.dtype, "weights": weights.format}
+    entry["group_size"] = weights.group_size or "row"
+    if traits.out.dtype != traits.a.dtype:
+        entry["out_dtype"] = traits.out.dtype
+    if (epilogue := traits.mode.epilogues[0]) != "none":
+        entry["epilogue"] = epilogue
     return entry
 
 

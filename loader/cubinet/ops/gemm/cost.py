@@ -106,6 +106,12 @@ class Profile:
         # Bytes for each element, which may be a fraction.
         self.a_size = BITS[operands["a"].dtype] / 8
         self.b_size = BITS[operands["b"].dtype] / 8
+        self.layout = None
+        if artifact.weights:
+            from cubinet.format.weights import layout  # a process with no packed weight is spared the import
+
+            self.layout = layout.Layout(artifact.weights)
+            self.b_size = self.layout.cell_bytes / (layout.PANEL_ROWS * layout.CELL_DEPTH)
         self.out_size = BITS[operands["out"].dtype] / 8
 
         self.is_pingpong = design.schedule == "pingpong"

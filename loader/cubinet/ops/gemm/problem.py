@@ -61,26 +61,27 @@ class GemmProblem(Problem):
         self.a, self.b, self.out = matrices
         self.batches, self.m, self.k = self.a.shape
         self.n = self.b.shape[2]
-        self._given_k = self.k
+        self._given_k, self._weights = self.k, mode.weights
         results = self.batches * (self.m + 7) * (self.n + 7)
         if max(*self.a.shape, *self.b.shape) > MAX_EXTENT or results > MAX_RESULT:
             limits = f"{MAX_EXTENT} for an extent and {MAX_RESULT} results"
             raise ArgumentError(f"the {self} is too large: the limits are {limits}")
         self.is_empty = 0 in self.out.shape
-        self.group = group_name("gemm", self.a.dtype, self.out.dtype)
+        self.group = group_name("gemm", self.a.dtype, self.out.dtype, mode.weights)
 
         a, b = self._replace_with_zeros(scales) if self.k == 0 else (Access.of(self.a), Access.of(self.b))
         k_ceiling = max(_LEAST_MAX_K, 1 << (self.k - 1).bit_length())
         self.traits = Traits(a, b, Access.of(self.out), mode, k_ceiling)
-        # Only the Hopper family takes these, and TMA reads only aligned lines, so there is no slower way to fall to.
-        if self.a.dtype in FLOAT8:
+        # Only kernels that read aligned lines take these, so there is no slower way to fall to.
+        if self.a.dtype in FLOAT8 or mode.weights:
             self._repack(a=a.row < MAX_ALIGNMENT, b=b.column < MAX_ALIGNMENT)
         elif mode.grouped:
             self._repack(a=max(a.row, a.column) < MAX_ALIGNMENT, b=max(b.row, b.column) < MAX_ALIGNMENT)
 
     def __str__(self) -> str:
         batch = f"{self.batches} × " if self.batches != 1 else ""
-        return f"gemm of {batch}M={self.m} N={self.n} K={self._given_k} in {self.a.dtype}"
+        packed = f" with {self._weights} weights" if self._weights else ""
+        return f"gemm of {batch}M={self.m} N={self.n} K={self._given_k} in {self.a.dtype}{packed}"
 
     def _replace_with_zeros(self, scales: Collection[str]) -> list[Access]:
         """With K = 0, one line of zeros, repeated, gives the same sums, and the epilogue runs as always."""
@@ -145,6 +146,8 @@ class GemmProblem(Problem):
             words.append("block")
         if mode.grouped:
             words.append("grouped")
+        if mode.weights:
+            words.append(str(mode.weights))
         return " ".join(words)
 
     def slots(self, choice: Choice) -> Slots:

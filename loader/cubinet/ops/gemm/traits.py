@@ -3,7 +3,7 @@
 from functools import cache
 from typing import NamedTuple
 
-from cubinet.format.schema import Artifact
+from cubinet.format.schema import Artifact, Packing
 from cubinet.format.view import Access
 
 # With their switches off these built-ins change nothing, so each can stand in for one that does less.
@@ -30,6 +30,7 @@ class Mode(NamedTuple):
     precision: str = "full"  # the lowest allowed
     block_scaled: bool = False
     grouped: bool = False
+    weights: Packing | None = None
 
 
 class Traits(NamedTuple):
@@ -60,4 +61,6 @@ class Traits(NamedTuple):
             reasons.append("it needs block scales" if artifact.block_scaled else "it takes no block scales")
         if artifact.grouped != mode.grouped:
             reasons.append("it needs groups" if artifact.grouped else "it takes no groups")
+        if artifact.weights != mode.weights:
+            reasons.append(f"its weights are {artifact.weights or 'plain'}, and the call's {mode.weights or 'plain'}")
         return [reason for reason in reasons if reason]

@@ -1,30 +1,47 @@
 """`x @ weight.T` over any leading axes, as a batched GEMM."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from math import prod
+from typing import TYPE_CHECKING, Any
 
 from cubinet.errors import ArgumentError
 from cubinet.format.abi import port_slot
-from cubinet.format.dtypes import FLOATS
+from cubinet.format.dtypes import FLOATS, HALVES
 from cubinet.format.view import View
 from cubinet.ops.gemm import shapes
 from cubinet.ops.gemm.problem import Bound, GemmProblem, Matrices
 from cubinet.ops.gemm.traits import Mode
-from cubinet.ops.spec import check_dtype
+from cubinet.ops.packed import Form, Packed, as_matrix, packing_named
+from cubinet.ops.spec import Arithmetic, Call, check_dtype
 from cubinet.ops.workload import Workload
 from cubinet.selection.problem import Repack
 
-
-def check_layer(views: Mapping[str, View]) -> None:
-    x, weight = views["x"], views["weight"]
-    if len(weight.shape) != 2 or x.shape[-1:] != weight.shape[1:]:
-        raise ArgumentError(f"x must be (..., K) and weight (N, K), not {x.shape} and {weight.shape}")
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-def layer_problem(views: Mapping[str, View], mode: Mode, activation: str) -> GemmProblem:
+def weight_rows(views: Mapping[str, View], form: Form | None) -> int:
+    """N."""
+    return form.shape[-2] if form else views["weight"].shape[0]
+
+
+def check_layer(views: Mapping[str, View], form: Form | None) -> None:
+    x, shape = views["x"], (form or views["weight"]).shape
+    if len(shape) != 2 or x.shape[-1:] != shape[1:]:
+        raise ArgumentError(f"x must be (..., K) and weight (N, K), not {x.shape} and {shape}")
+    if form and x.dtype not in HALVES:
+        raise ArgumentError(f"x is {x.dtype}, and a packed weight needs {' or '.join(HALVES)}")
+
+
+def layer_problem(views: Mapping[str, View], mode: Mode, activation: str, form: Form | None) -> GemmProblem:
     """`views` has out, x and weight, and may have bias and residual."""
     out, x, weight = views["out"], views["x"], views["weight"]
-    shapes.check_dtypes(views, "x", "weight", out.dtype)
+    shapes.check_dtypes(views, "x", "x" if form else "weight", out.dtype)
+    if form:
+        weight = as_matrix(weight, form, gated="gated" in mode.epilogues)
+        mode = mode._replace(weights=form.packing)
     leading, (n, k) = x.shape[:-1], weight.shape
     bound, repacked = {}, {}
     if bias := views.get("bias"):
@@ -62,10 +79,23 @@ def layer_problem(views: Mapping[str, View], mode: Mode, activation: str) -> Gem
     return problem
 
 
-def example_layer(workload: Workload, m: int) -> dict[str, object]:
-    weight = shapes.example_b(workload).transposed()
-    return {"x": View.dense((m, weight.shape[1]), workload.dtype), "weight": weight}
+def layer_product(call: Call[Any, Tensor], arithmetic: Arithmetic, form: Form | None, *, tf32: bool = False) -> Tensor:
+    x, weight = call.tensors["x"], call.tensors["weight"]
+    return arithmetic.packed_product(x, weight, form) if form else arithmetic.product(x, weight.T, tf32=tf32)
 
 
-def layer_workload(op: str, views: Mapping[str, View]) -> tuple[Workload, int]:
-    return shapes.workload_for(op, views["x"], views["weight"].transposed()), prod(views["x"].shape[:-1])
+def example_layer(workload: Workload, m: int, *, gated: bool) -> dict[str, object]:
+    n, k = shapes.weight_shape(workload)
+    x = View.dense((m, k), workload.dtype)
+    if workload.weights == "plain":
+        return {"x": x, "weight": shapes.example_b(workload).transposed()}
+    form = Form(packing_named(workload.weights, workload.group_size), (n, k), gated)
+    return {"x": x, "weight": Packed(form.stored, str(form))}
+
+
+def layer_workload(op: str, views: Mapping[str, View], form: Form | None) -> tuple[Workload, int]:
+    x, m = views["x"], prod(views["x"].shape[:-1])
+    if not form:
+        return shapes.workload_for(op, x, views["weight"].transposed()), m
+    packing = form.packing
+    return Workload(op, x.dtype, form.shape, weights=packing.format, group_size=packing.group_size or "row"), m

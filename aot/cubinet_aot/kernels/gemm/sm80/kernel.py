@@ -21,17 +21,9 @@ from cubinet_aot.kernels.gemm.epilogue.fragment import assign, values_of
 from cubinet_aot.kernels.gemm.epilogue.staging import Staging
 from cubinet_aot.kernels.gemm.operands import Gemm, Operands, Sides
 from cubinet_aot.kernels.gemm.raster import Raster
+from cubinet_aot.kernels.gemm.sm80.mma import multiply_add
 from cubinet_aot.kernels.gemm.sm80.tiles import Source, WarpTile
 
-# By the dtypes of A, B and the accumulator.
-_INSTRUCTIONS = {
-    ("float16", "float16", "float32"): "m16n8k16.row.col.f32.f16.f16.f32",
-    ("float16", "float16", "float16"): "m16n8k16.row.col.f16.f16.f16.f16",
-    ("bfloat16", "bfloat16", "float32"): "m16n8k16.row.col.f32.bf16.bf16.f32",
-    ("float32", "float32", "float32"): "m16n8k8.row.col.f32.tf32.tf32.f32",
-    ("int8", "int8", "int32"): "m16n8k32.row.col.s32.s8.s8.s32",
-    ("uint8", "uint8", "int32"): "m16n8k32.row.col.s32.u8.u8.s32",
-}
 _A_WORDS, _B_WORDS = 4, 2  # an instruction's, in each thread: for a slab of 16 rows, and for a block of 8 columns
 
 
@@ -160,23 +152,14 @@ class WarpGemm(Gemm):
         return Sides(a_words, b_words)
 
     def _multiply_step(self, sums: cute.Tensor, words: Sides[list[Int32]]) -> None:
-        count = self.sum_words
-        # The new sums, A, B and the old sums.
-        vectors = (
-            ptx.registers(0, count),
-            ptx.registers(count, _A_WORDS),
-            ptx.registers(count + _A_WORDS, _B_WORDS),
-            ptx.registers(count + _A_WORDS + _B_WORDS, count),
-        )
-        instruction = _INSTRUCTIONS[self.left.dtype, self.right.dtype, str(self.variant.accumulator)]
-        text = f"mma.sync.aligned.{instruction} {', '.join(vectors)};"
+        dtypes = self.left.dtype, self.right.dtype, str(self.variant.accumulator)
         for block in range(self.blocks):
             b = words.right[block * _B_WORDS : (block + 1) * _B_WORDS]
             # Turning back at each end keeps one operand in the tensor core's reuse cache.
             for slab in reversed(range(self.slabs)) if block % 2 else range(self.slabs):
                 a = words.left[slab * _A_WORDS : (slab + 1) * _A_WORDS]
                 own = sums[None, block, slab]
-                assign(own, ptx.asm(text, *a, *b, *values_of(own), results=[self.sum_type] * count))
+                assign(own, multiply_add(dtypes, a, b, values_of(own)))
 
     @cute.jit
     def multiply_exactly(

@@ -10,7 +10,7 @@ kernel has two of one warpgroup each, which take tiles in turn, so that one's ep
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
@@ -48,6 +48,17 @@ class _Registers(NamedTuple):
     consumer: int
 
 
+class MainLoop(Protocol):
+    slabs: int  # of 16 rows, that each warp multiplies
+    registers: int  # that a thread's accumulators take
+
+    def releases(self, cluster: Cluster) -> Int32 | int:
+        """A warp's share of an empty barrier's arrivals."""
+
+    def run(self, warp: ConsumerWarp, state: Int32, k_tiles: Int32, when_issued: Callable[[], None]) -> cute.Tensor:
+        """Multiply a tile's stages as they arrive, and return the accumulators."""
+
+
 class HopperGemm(Gemm):
     def __init__(self, variant: Variant) -> None:
         super().__init__(variant)
@@ -57,22 +68,13 @@ class HopperGemm(Gemm):
         self.shared_memory = self.memory.size
 
         # Loading.
-        gated = self.oriented(False, self.gated)
-        loader = partial(tma.TileLoader, depth=self.tile_k, as_tf32=variant.precision == "tf32")
-        self.loaders = Sides(
-            loader(self.left.dtype, self.tile_p, k_major=self.k_major.left, gated=gated.left),
-            loader(self.right.dtype, self.tile_q, k_major=self.k_major.right, gated=gated.right),
-        )
+        self.loaders = self.make_loaders()
         self.scheduler = TileScheduler(self)
         self.scales = BlockScales(self, self.memory.scale_bytes) if variant.block_scaled else None
         self.producer = Producer(self, self.scheduler, self.memory, self.loaders, self.scales)
 
         # Multiplying.
-        self.main_loop: FmaLoop | WgmmaLoop
-        if variant.uses_tensor_cores:
-            self.main_loop = WgmmaLoop(variant, self.loaders, self.consumer_warps, self.scales)
-        else:
-            self.main_loop = FmaLoop(self.loaders, self.memory)
+        self.main_loop = self.make_main_loop()
 
         # Storing.
         self.epilogue = Epilogue(variant, self.main_loop.slabs, self.tile_q, slab_pitch=16 * self.consumer_warps)
@@ -91,18 +93,28 @@ class HopperGemm(Gemm):
         producer_warps = 4 if self.reallocates else 2 if variant.block_scaled else 1
         self.threads = 32 * (self.design.warps + producer_warps)
 
+    def make_loaders(self) -> Sides[tma.Loader]:
+        return Sides(*self._tile_loaders())
+
+    def _tile_loaders(self) -> Sides[tma.TileLoader]:
+        gated = self.oriented(False, self.gated)
+        loader = partial(tma.TileLoader, depth=self.tile_k, as_tf32=self.variant.precision == "tf32")
+        return Sides(
+            loader(self.left.dtype, self.tile_p, k_major=self.k_major.left, gated=gated.left),
+            loader(self.right.dtype, self.tile_q, k_major=self.k_major.right, gated=gated.right),
+        )
+
+    def make_main_loop(self) -> MainLoop:
+        if self.variant.uses_tensor_cores:
+            return WgmmaLoop(self.variant, self._tile_loaders(), self.consumer_warps, self.scales)
+        return FmaLoop(self._tile_loaders(), self.memory)
+
     @cute.jit
     def launch(self, operands: Operands, config: Schedule, stream: Stream) -> None:
         work = self.scheduler.divide(operands, config)
         extents, cluster = operands.extents, work.cluster
 
-        # The left tile is multicast along Q, and the right along P. Only A's rows come in groups.
-        batches = self.oriented(extents.batches, extents.b_batches)
-        grouped = self.oriented(self.variant.grouped, False)
-        left = self.loaders.left.describe(operands.left, batches.left, extents.p, extents.k, cluster.q, grouped.left)
-        right = self.loaders.right.describe(
-            operands.right, batches.right, extents.q, extents.k, cluster.p, grouped.right
-        )
+        left, right = self.describe(operands, cluster)
         out = left.whole  # fills the parameter where nothing is stored by TMA
         if cutlass.const_expr(self.design.store == "tma"):
             out = self.staging.describe(operands.out, extents.batches, extents.out_p, extents.out_q)
@@ -122,6 +134,20 @@ class HopperGemm(Gemm):
             use_pdl=True,
             stream=stream,
         )
+
+    def describe(self, operands: Operands, cluster: Cluster) -> Sides[tma.Maps]:
+        """On the host. The left tile is multicast along Q, and the right along P. Only A's rows come in groups."""
+        extents, (left, right) = operands.extents, self._tile_loaders()
+        batches = self.oriented(extents.batches, extents.b_batches)
+        grouped = self.oriented(self.variant.grouped, False)
+        return Sides(
+            left.describe(operands.left, batches.left, extents.p, extents.k, cluster.q, grouped.left),
+            right.describe(operands.right, batches.right, extents.q, extents.k, cluster.p, grouped.right),
+        )
+
+    def sources(self, maps: Sides[tma.Maps], operands: Operands) -> Sides[tma.Source]:
+        """What each loader reads from."""
+        return Sides(*maps)
 
     def _reserved_memory(self, work: Work, config: Schedule) -> Int32 | int:
         """On the host. Enough to keep a long launch at one block on each multiprocessor, if it has no more blocks.
@@ -183,7 +209,7 @@ class HopperGemm(Gemm):
             if cutlass.const_expr(self.reallocates):
                 cute.arch.setmaxregister_decrease(self.registers.producer)
             if warp == self.design.warps:
-                self.producer.load_tiles(maps, Sides(*policies), smem, pipeline, work)
+                self.producer.load_tiles(self.sources(maps, work.operands), Sides(*policies), smem, pipeline, work)
             if cutlass.const_expr(self.variant.block_scaled):
                 if warp == self.design.warps + 1:
                     self.producer.load_scales(smem, pipeline, work)
@@ -206,7 +232,7 @@ class HopperGemm(Gemm):
         # A second consumer starts on the cluster's second tile, and so behind the stages of the first.
         index = cute.arch.cluster_idx()[0] + consumer * work.clusters
         state = pipeline.skip(Int32(0), consumer * work.k_tiles)
-        cursor, tile = self.scheduler.first(index, work, meanwhile=partial(self._prefetch, consumer, work))
+        cursor, tile = self.scheduler.first(index, work, meanwhile=partial(self._prefetch_first, consumer, work))
         while tile.exists:
             # Ask for the epilogue's operands now, so that they arrive under the main loop.
             place = self.epilogue.place(tile.batch, tile.p + number * 16, tile.q, tile.p_end, tile.q_end)
@@ -216,7 +242,7 @@ class HopperGemm(Gemm):
             k_tiles = self.scheduler.k_range(tile, work).length
             self._take_turn(consumer, follows_a_tile=index >= work.clusters)
             pass_turn = partial(self._pass_turn, consumer, precedes_a_tile=work.raster.count - index > work.clusters)
-            accumulators = self.main_loop.run(this_warp, state, k_tiles, pass_turn)
+            accumulators = self.multiply(this_warp, state, k_tiles, pass_turn, tile, operands)
 
             # Finish and store. The producer is already filling the stages for the next tile.
             finish = partial(self.epilogue.finish, accumulators, place, operands.epilogue, preloaded, emit)
@@ -229,13 +255,27 @@ class HopperGemm(Gemm):
         if cutlass.const_expr(self.design.store == "tma"):
             self.staging.wait_until_read()
 
-    def _prefetch(self, consumer: Int32, work: Work, tile: Tile) -> None:
+    def multiply(
+        self,
+        warp: ConsumerWarp,
+        state: Int32,
+        k_tiles: Int32,
+        when_issued: Callable[[], None],
+        tile: Tile,
+        operands: Operands,
+    ) -> cute.Tensor:
+        """The accumulators of this block's part of a tile."""
+        return self.main_loop.run(warp, state, k_tiles, when_issued)
+
+    def _prefetch_first(self, consumer: Int32, work: Work, tile: Tile) -> None:
         """By the first consumer, whose tile is loaded first."""
+        self.prefetch(work, tile._replace(exists=tile.exists & (consumer == 0)))
+
+    def prefetch(self, work: Work, tile: Tile) -> None:
         k_range = self.scheduler.k_range(tile, work)
         k = k_range.first * self.tile_k
         depth = cutlass.min(k_range.length * self.tile_k, work.operands.extents.k - k)
         lines = _PREFETCH_IN_TWOS if self.memory.fits_twice else _PREFETCH_ALONE
-        tile = tile._replace(exists=tile.exists & (consumer == 0))
         prefetch_weights(self, lines, 32 * self.consumer_warps, work.operands, tile, k, depth)
 
     def _take_turn(self, consumer: Int32, *, follows_a_tile: Boolean) -> None:
@@ -278,7 +318,7 @@ class HopperGemm(Gemm):
     def _emitter(self, buffers: Int32, out_map: Int64, operands: Operands) -> Emit:
         """The way that this design's fragments leave."""
         if self.design.store == "direct":
-            return lambda fragment, values, _step: fragment.store(operands.out, self.out.dtype, values)
+            return self.direct_store(operands)
         if self.design.store == "staged":
             return partial(self.staging.store_by_lanes, buffers, operands.out)
         if self.variant.grouped:

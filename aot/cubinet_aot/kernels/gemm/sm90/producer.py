@@ -12,7 +12,7 @@ from cubinet_aot.kernels.gemm.sm90.block_scales import BlockScales
 from cubinet_aot.kernels.gemm.sm90.pipeline import Fill, Pipeline, arrive_and_expect
 from cubinet_aot.kernels.gemm.sm90.scheduler import KRange, TileScheduler, Work
 from cubinet_aot.kernels.gemm.sm90.tiles import Tile
-from cubinet_aot.kernels.gemm.sm90.tma import Maps, TileLoader
+from cubinet_aot.kernels.gemm.sm90.tma import Loader, Source
 
 
 class Producer:
@@ -21,16 +21,16 @@ class Producer:
         gemm: Gemm,
         scheduler: TileScheduler,
         memory: SharedMemory,
-        loaders: Sides[TileLoader],
+        loaders: Sides[Loader],
         scales: BlockScales | None,
     ) -> None:
         self.oriented, self.tile_k = gemm.oriented, gemm.tile_k
         self.scheduler, self.memory, self.loaders, self.scales = scheduler, memory, loaders, scales
 
     def load_tiles(
-        self, maps: Sides[Maps], policies: Sides[Int64], smem: Int32, pipeline: Pipeline, work: Work
+        self, sources: Sides[Source], policies: Sides[Int64], smem: Int32, pipeline: Pipeline, work: Work
     ) -> None:
-        filler = partial(self._tile_filler, maps, policies, smem, work)
+        filler = partial(self._tile_filler, sources, policies, smem, work)
         # Other blocks arrive on this one's empty barriers, so it must outlive their last release.
         self._run(filler, pipeline, work, drains=work.cluster.multicast_blocks > 1)
 
@@ -66,7 +66,7 @@ class Producer:
             state = pipeline.next(state)
         return state
 
-    def _tile_filler(self, maps: Sides[Maps], policies: Sides[Int64], smem: Int32, work: Work, tile: Tile) -> Fill:
+    def _tile_filler(self, sources: Sides[Source], policies: Sides[Int64], smem: Int32, work: Work, tile: Tile) -> Fill:
         """Works out once for a tile all that its stages have in common."""
         cluster, extents, (left, right) = work.cluster, work.operands.extents, self.loaders
         rank, own = cute.arch.block_idx_in_cluster(), cluster.position()
@@ -83,8 +83,8 @@ class Producer:
         q_end = extents.q if right.gated else tile.q_end
         batches = self.oriented(tile.batch, tile.b_batch)
         parts = Sides(
-            left.part(maps.left, batches.left, tile.p, p_end, cluster.q, own.q),
-            right.part(maps.right, batches.right, tile.q, q_end, cluster.p, own.p),
+            left.part(sources.left, batches.left, tile.p, p_end, cluster.q, own.q),
+            right.part(sources.right, batches.right, tile.q, q_end, cluster.p, own.p),
         )
         sides = [*zip(self.loaders, self.memory.tiles, parts, masks, policies, strict=True)]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import cutlass
 from cutlass import Int16, Int32, Int64, Numeric, cute
@@ -68,15 +68,31 @@ class Maps(NamedTuple):
     edge_height: Int32
 
 
+Source: TypeAlias = Maps | Matrix  # a loader of plain runs of bytes needs no map
+
+
 class Part(NamedTuple):
     """What one block loads of a tile in each stage."""
 
-    map: Int64
+    source: Int64 | Matrix  # a map's handle, or the matrix itself
     batch: Int32
     row: Int32  # the tile's first
     first_line: Int32  # of each box; the lines before it are another block's to load
     boxes: Int32
     expected_bytes: Int32  # with those that the other block multicasts to this one
+
+
+class Loader(Protocol):
+    """What the producer needs of one operand."""
+
+    stage_bytes: int
+    gated: bool
+
+    def part(self, source: Any, batch: Int32, row: Int32, end: Int32, blocks: Int32, position: Int32, /) -> Part: ...
+
+    def load(
+        self, part: Part, k: Int32, stage: Int32, barrier: Int32, mask: Int32 | None, policy: Int64, /
+    ) -> None: ...
 
 
 class TileLoader:
@@ -180,4 +196,4 @@ class TileLoader:
             if multicast is not None:
                 text += f" @$4 {copy}.multicast::cluster.L2::cache_hint {operands}, $5, $6;"
             predicates = wanted & is_local, wanted & is_multicast
-            ptx.asm(text, address, part.map, barrier, *predicates, Int16(mask), policy, *coordinates)
+            ptx.asm(text, address, part.source, barrier, *predicates, Int16(mask), policy, *coordinates)
