@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# The DSL's CUDA 13 compiler has no build for Python 3.15 yet.
+PYTHON ?= python$(file <.python-version)
 CUDA ?= 13
 MANIFEST ?= manifests/default.toml
 CACHE ?= .cache/cubinet
@@ -62,8 +63,10 @@ lint: $(VENV)/.dev
 clean: $(VENV)/.build
 	$(BIN)/cubinet clean $(BUNDLE) --cache $(CACHE)
 
-$(VENV)/.build: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(VENV)
+$(VENV)/pyvenv.cfg: .python-version
+	$(PYTHON) -m venv --clear $(VENV)
+
+$(VENV)/.build: $(VENV)/pyvenv.cfg pyproject.toml constraints.txt
 	$(INSTALL) '.[$(EXTRA)]'
 	touch $@
 

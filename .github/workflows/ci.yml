@@ -18,7 +18,7 @@ jobs:
           fetch-depth: 0  # tests/released builds with an earlier commit
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
           cache: pip
           cache-dependency-path: constraints.txt
       # Entries are named by content, so any earlier cache is safe to start from.
