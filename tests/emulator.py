@@ -41,7 +41,7 @@ def _gemm(artifact, arguments):
         scale_a = operand("scale_a", (batches, m, k_blocks), "float32")
         scale_b = operand("scale_b", (groups, k_blocks, n_blocks), "float32")
     if artifact.weights:
-        form = Form(artifact.weights, (n, k), bool(artifact.epilogue and artifact.epilogue.gated))
+        form = Form(artifact.weights, (n, k), bool(*arguments.integers["packed_as_gated"]))
         data = _at(arguments.addresses["b"], form.stored.shape, form.stored.strides, "uint8")
         b = unpack(data, form, artifact.operands["a"].dtype, torch.float64).T
     product = scaled(a, scale_a) @ scaled(b, scale_b)

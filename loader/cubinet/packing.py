@@ -84,7 +84,8 @@ def pack_weight(
         scales: (N, K/G), rounded up, for groups of 32, 64 or 128, or (N, 1) for rows. FP8 also takes one for each
             block of 128 × 128. "mxfp4" takes float8_e8m0fnu in groups of 32, and "float12" none.
         zeros: the zero points of "int4", shaped as `scales`. Without them each is 8.
-        gated: says that the rows are a gate's and then an up projection's, for `gated_linear`.
+        gated: says that the rows are a gate's and then an up projection's. `gated_linear` needs that, and
+            `linear` takes either.
         group_size: G, where the shape of `scales` leaves it open: two scales for K = 192 may be for groups of 96.
 
     Returns:

@@ -9,8 +9,9 @@ FAMILIES = {
     "operators": Family(
         "gemm", "cubinet_aot.kernels.gemm.sm100.operators:OperatorsGemm", operators.variants, operators.fingerprint
     ),
-    "hopper_packed": Family("gemm", "cubinet_aot.kernels.gemm.packed.hopper:HopperPackedGemm", packed.hopper),
-    "warp_packed": Family("gemm", "cubinet_aot.kernels.gemm.packed.warp:WarpPackedGemm", packed.warp),
+    "packed_narrow": Family("gemm", "cubinet_aot.kernels.gemm.packed.hopper:NarrowGemm", packed.narrow),
+    "packed_wide": Family("gemm", "cubinet_aot.kernels.gemm.packed.hopper:WideGemm", packed.wide),
+    "packed_warp": Family("gemm", "cubinet_aot.kernels.gemm.packed.warp:WarpPackedGemm", packed.warp),
     "rows": Family("copy", "cubinet_aot.kernels.copy.rows:RowCopy", copy.rows),
     "transpose": Family("copy", "cubinet_aot.kernels.copy.transpose:TransposeCopy", copy.transposes),
     "shear": Family("copy", "cubinet_aot.kernels.copy.shear:ShearCopy", copy.shears),

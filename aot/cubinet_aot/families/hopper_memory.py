@@ -2,7 +2,7 @@
 
 from cubinet.format.dtypes import FLOAT8, nbytes
 from cubinet.format.schema import SCALE_BLOCK, Design, Variant
-from cubinet.format.weights.layout import PANEL_ROWS, Layout
+from cubinet.format.weights.layout import CELL_DEPTH, PANEL_ROWS, Layout
 from cubinet_aot.families.units import KIB
 
 CAPACITY = 227 * KIB
@@ -27,7 +27,8 @@ def promotes(variant: Variant) -> bool:
 class SharedMemory:
     """Byte offsets of the regions, and their total `size`. In order:
 
-    the left operand's stages, the right's, staging buffers, block scales, a small split-K inbox, and the barriers.
+    the left operand's stages, the right's, staging buffers, block scales, traded sums, a small split-K inbox, and
+    the barriers.
     """
 
     def __init__(self, variant: Variant) -> None:
@@ -37,7 +38,7 @@ class SharedMemory:
         a_bytes = design.stages * nbytes(operands["a"].dtype, m * k)
         b_bytes = design.stages * nbytes(operands["b"].dtype, n * k)
         if variant.weights:
-            cells = design.stages * n // PANEL_ROWS
+            cells = design.stages * (n // PANEL_ROWS) * (k // CELL_DEPTH)
             b_bytes = -(-cells * Layout(variant.weights).cell_bytes // _SWIZZLE_ALIGNMENT) * _SWIZZLE_ALIGNMENT
         self.tiles = 0, (b_bytes if design.swap else a_bytes)  # left and right
         self.staging = a_bytes + b_bytes
@@ -51,7 +52,9 @@ class SharedMemory:
         spare = CAPACITY - (self.staging + all_scale_bytes + _ROOM_FOR_BARRIERS)
         self.staging_buffers = _staging_buffers(variant, buffer_bytes, spare)  # for each warp
         self.scales = self.staging + design.warps * self.staging_buffers * buffer_bytes
-        end = self.scales + all_scale_bytes
+        # With packed weights, warps divide a stage's cells between them, and trade their sums here.
+        self.trades = self.scales + all_scale_bytes
+        end = self.trades + (nbytes("float32", m * n * (k // CELL_DEPTH - 1)) if variant.weights else 0)
 
         self.inbox_bytes = _inbox_bytes(design)
         # A large inbox borrows the stages, at the price of a cluster barrier after the main loop.

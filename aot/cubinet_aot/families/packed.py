@@ -1,7 +1,8 @@
-"""The variants of the two GEMMs on packed weights. Both put the weights along the instruction's rows."""
+"""The variants of the GEMMs on packed weights. All put the weights along the instruction's rows."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -15,36 +16,48 @@ from cubinet.ops.gemm.traits import LINEAR_EPILOGUES
 from cubinet.ops.packed import packing_named
 from cubinet_aot.families.gemm import Product, fragment_columns, product_of, those_possible
 from cubinet_aot.families.hopper_memory import CAPACITY, SharedMemory
-from cubinet_aot.families.hopper_shapes import HALF, Shape, narrow
+from cubinet_aot.families.hopper_shapes import NARROW_SPLIT
 from cubinet_aot.families.request import ClusterShape, GemmRequest, Unsupported, require
 from cubinet_aot.families.units import KIB, VECTOR
 from cubinet_aot.families.warp import SHARED_MEMORY
 
 _MOST_STAGES = 16
 _MOST_ACCUMULATORS = {4: 160, 8: 160, 12: 64, 16: 32}  # registers for each thread, by the warps in a block
-
-# Chosen by measurement. A group size that is not the format's usual one gets only the first two.
-_HOPPER = [
-    narrow(16, 128, budget=HALF),
-    Shape(128, 128, cluster=ClusterShape(1, 2, 4)),
-    narrow(8, 128, budget=HALF),
-    narrow(16, 64, budget=HALF),
-    narrow(32, 128),
-    Shape(64, 128, cluster=ClusterShape(1, 2, 4)),
-]
-_WARP = [Shape(16, PANEL_ROWS), Shape(64, PANEL_ROWS)]
+_WIDE_FROM = 33  # rows
 _WARP_STAGES = 4
 
 
-def hopper(request: GemmRequest) -> Iterator[Variant]:
+class Shape(NamedTuple):
+    """A tile, and the shared memory that it may take."""
+
+    m: int
+    n: int
+    k: int = CELL_DEPTH
+    budget: int = CAPACITY
+
+
+_NARROW = [Shape(16, 128, 256)]
+_WIDE = [Shape(128, 128), Shape(64, 128)]
+_WARP = [Shape(16, PANEL_ROWS), Shape(64, PANEL_ROWS)]
+
+
+def narrow(request: GemmRequest) -> Iterator[Variant]:
     product = _product(request)
     require(request.arch == "sm_90a", "needs sm_90a")
-    return _variants(product, _HOPPER, _hopper_variant)
+    require(request.family or not request.tile or request.tile[0] < _WIDE_FROM, f"has tiles under {_WIDE_FROM} rows")
+    return _variants(product, _NARROW, _narrow_variant)
+
+
+def wide(request: GemmRequest) -> Iterator[Variant]:
+    product = _product(request)
+    require(request.arch == "sm_90a", "needs sm_90a")
+    require(request.family or not request.tile or request.tile[0] >= _WIDE_FROM, f"has tiles from {_WIDE_FROM} rows")
+    return _variants(product, _WIDE, _wide_variant)
 
 
 def warp(request: GemmRequest) -> Iterator[Variant]:
     product = _product(request)
-    require(request.family or request.arch != "sm_90a", 'leaves sm_90a to "hopper_packed", unless it is named')
+    require(request.family or request.arch != "sm_90a", "leaves sm_90a to the others, unless it is named")
     require(set(request.cluster or ()) <= {1}, "has no clusters")
     return _variants(product, _WARP, _warp_variant)
 
@@ -55,7 +68,6 @@ def _product(request: GemmRequest) -> Product:
     require((request.a_layout, request.b_layout) == ("row", "column"), "has no layouts to choose")
     require(request.alignment in (None, VECTOR), "needs 16-byte aligned activations; others are repacked")
     require(not request.grouped and request.schedule in (None, "cooperative"), "has no groups and no other schedule")
-    require(request.tile_k in (None, CELL_DEPTH), f"needs the tile's K to be {CELL_DEPTH}")
     graph = product.epilogue
     is_a_layers = graph is None or (not is_users(graph) and graph.name in (*LINEAR_EPILOGUES, "gated"))
     require(is_a_layers, "takes only the epilogues of linear and gated_linear")
@@ -76,9 +88,8 @@ def _variants(
     for packing in packings:
         shapes = own if packing == packings[0] else own[:2]
         if request.tile:
-            m, n, *_ = request.tile
-            new = narrow(m, n) if m < 64 else Shape(m, n, cluster=ClusterShape(1, 2, 4))
-            shapes = [shape for shape in own if (shape.m, shape.n) == (m, n)] or [new]
+            tile = request.tile
+            shapes = [shape for shape in own if shape[: len(tile)] == tile] or [Shape(*tile)]
         yield from those_possible(shapes, partial(variant, product, packing))
 
 
@@ -92,20 +103,33 @@ def _variant(product: Product, packing: Packing, family: str, design: Design) ->
     return replace(variant, weights=packing)
 
 
-def _hopper_variant(product: Product, packing: Packing, shape: Shape) -> Variant:
-    request, m, n = product.request, shape.m, shape.n
-    cluster, warps = request.cluster_or(shape.cluster), n // SLAB_ROWS
+def _narrow_variant(product: Product, packing: Packing, shape: Shape) -> Variant:
+    cluster = product.request.cluster_or(ClusterShape(1, 1, NARROW_SPLIT))
+    require(shape.k in (CELL_DEPTH, 2 * CELL_DEPTH, 4 * CELL_DEPTH), "needs the tile's K to be 128, 256 or 512")
+    require(cluster.n == 1, "clusters only along K")
+    return _hopper_variant(product, packing, shape, "packed_narrow", cluster)
+
+
+def _wide_variant(product: Product, packing: Packing, shape: Shape) -> Variant:
+    cluster = product.request.cluster_or(ClusterShape(1, 2 if shape.m % 16 == 0 else 1, 4))
+    require(shape.k == CELL_DEPTH, f"needs the tile's K to be {CELL_DEPTH}")
+    require(cluster.n == 1 or shape.m % 16 == 0, "shares A only in tiles whose M is a multiple of 16")
+    return _hopper_variant(product, packing, shape, "packed_wide", cluster)
+
+
+def _hopper_variant(product: Product, packing: Packing, shape: Shape, family: str, cluster: ClusterShape) -> Variant:
+    request, (m, n, k, _) = product.request, shape
+    warps = n // SLAB_ROWS
     require(n in (64, 128, 192, 256), "needs the tile's N to be 64, 128, 192 or 256")
     require(m % 8 == 0 and m <= 256, "needs the tile's M to be a multiple of 8 up to 256")
-    accumulators = (1 + Layout(packing).scales_groups) * m // 2
-    require(accumulators <= _MOST_ACCUMULATORS[warps], f"has too few registers for a {m} × {n} tile")
+    accumulators = (1 + Layout(packing).scales_groups) * (k // CELL_DEPTH) * m // 2
+    require(accumulators <= _MOST_ACCUMULATORS[warps], f"has too few registers for a {m} × {n} × {k} tile")
     require(cluster.m == 1 and cluster.n <= 2 and cluster.k <= 8, "clusters at most 2 blocks along N, and 8 along K")
-    require(cluster.n == 1 or m % 16 == 0, "shares A only in tiles whose M is a multiple of 16")
 
     budget = CAPACITY if request.stages else shape.budget
     for stages in [request.stages] if request.stages else range(_MOST_STAGES, 1, -1):
-        design = Design((m, n, CELL_DEPTH), "cooperative", warps, stages, (cluster.m, cluster.n, cluster.k))
-        variant = _variant(product, packing, "hopper_packed", design)
+        design = Design((m, n, k), "cooperative", warps, stages, (cluster.m, cluster.n, cluster.k))
+        variant = _variant(product, packing, family, design)
         if (memory := SharedMemory(variant)).fits and memory.size <= budget:
             return variant
     raise Unsupported(f"has too little shared memory for a {m} × {n} tile with these stages and cluster")
@@ -114,8 +138,9 @@ def _hopper_variant(product: Product, packing: Packing, shape: Shape) -> Variant
 def _warp_variant(product: Product, packing: Packing, shape: Shape) -> Variant:
     request, m, n = product.request, shape.m, shape.n
     require(m in (16, 32, 64, 128) and n == PANEL_ROWS, f"needs a tile of 16, 32, 64 or 128 × {PANEL_ROWS}")
+    require(shape.k == CELL_DEPTH, f"needs the tile's K to be {CELL_DEPTH}")
     stage = nbytes(product.a_dtype, m * CELL_DEPTH) + Layout(packing).cell_bytes
     most = SHARED_MEMORY[request.arch] * KIB // stage
     stages = request.stages or min(_WARP_STAGES, most)
     require(2 <= stages <= most, f"has too little shared memory on {request.arch} for a {m} × {n} tile")
-    return _variant(product, packing, "warp_packed", Design((m, n, CELL_DEPTH), "tiled", n // SLAB_ROWS, stages))
+    return _variant(product, packing, "packed_warp", Design((m, n, CELL_DEPTH), "tiled", n // SLAB_ROWS, stages))

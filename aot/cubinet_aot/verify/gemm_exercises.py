@@ -75,7 +75,11 @@ def _packed_exercise(artifact: Artifact, m: int, width: int, k: int) -> Exercise
     assert artifact.weights
     is_gated = artifact.epilogue is not None and artifact.epilogue.gated
     x = _input((m, k), artifact.operands["a"], exact=False)
-    weight = packed(Form(artifact.weights, (2 * width if is_gated else width, k), is_gated))
+    # `linear` takes a weight that was packed for a gate too. The parity of M decides which it gets.
+    is_packed_as_gated = is_gated or m % 2 == 1
+    if is_packed_as_gated and not is_gated:
+        width = rounded_up(width, 2)
+    weight = packed(Form(artifact.weights, (2 * width if is_gated else width, k), is_packed_as_gated))
     guarded = {"out": Guarded((m, width), artifact.operands["out"])}
     kwargs = _epilogue_operands(artifact, (m, width), guarded) | {"out": guarded["out"].tensor}
     if isinstance(bias := kwargs.get("bias"), Tensor):

@@ -125,6 +125,10 @@ def _has_block_scales(variant: Variant) -> bool:
     return variant.block_scaled
 
 
+def _is_packed(variant: Variant) -> bool:
+    return variant.weights is not None
+
+
 def _reduces(variant: Variant) -> bool:
     return bool(variant.epilogue and variant.epilogue.reductions)
 
@@ -155,6 +159,7 @@ _GEMM = (
     _one(_TENSOR, "b", "`(L,K,N)`, or `(E,K,N)` with groups; if packed, uint8 with unused strides"),
     _one(_TENSOR, "out", "`(L,M,N)`; half as wide with a gate"),
     _one(_INTEGER, "schedule", f"`plan.schedule`: {', '.join(Schedule._fields)}", len(Schedule._fields)),
+    _one(_INTEGER, "packed_as_gated", "with packed weights: 1 if they were packed for a gate", when=_is_packed),
     _one(_INTEGER, "offsets", "with groups: the stride of their ends", when=_is_grouped),
     _one(_INTEGER, "scale_a", "with block scales: strides by batch, row and block of K", 3, _has_block_scales),
     _one(_INTEGER, "scale_b", "with block scales: strides by group, block of K and block of N", 3, _has_block_scales),

@@ -61,9 +61,8 @@ def packing_named(format: str, group_size: int | str) -> Packing:
 
 def as_matrix(data: View, form: Form, *, gated: bool) -> View:
     """The (N, K) view that stands for a packed weight in a GEMM. An entry reads only its shape and its address."""
-    if form.gated != gated:
-        op = "gated_linear" if gated else "linear"
-        raise ArgumentError(f"weight was packed with gated={form.gated}, and {op} needs gated={gated}")
+    if gated and not form.gated:
+        raise ArgumentError("gated_linear needs a weight that was packed with gated=True")
     if data != form.stored:
         raise ArgumentError(f"weight's data must be {form.stored}, as it was packed, and is {data}")
     pitch = -(-form.shape[-1] // MAX_ALIGNMENT) * MAX_ALIGNMENT

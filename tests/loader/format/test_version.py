@@ -43,8 +43,8 @@ ENTRIES = {
         "custom": "x y; ; x y; n:int32",
     }
 }
-ENTRIES[2] = ENTRIES[1]
-GEMM_RULES = {1: 18, 2: 18}
+ENTRIES[2] = ENTRIES[1] | {"packed": "a b out; schedule*6 packed_as_gated; out a b; "}
+GEMM_RULES = {1: 18, 2: 19}
 
 
 def variant(op, schedule, **fields):
@@ -61,6 +61,7 @@ PARAMETERS = (Parameter("x", "float32", ("M",)), Parameter("n", "int32"), Parame
 VARIANTS = {
     "plain": variant("gemm", "cooperative"),
     "everything": variant("gemm", "cooperative", grouped=True, block_scaled=True, epilogue=Graph("e", PORTS, (), 0)),
+    "packed": variant("gemm", "cooperative", weights=schema.Packing("int4", 128)),
     **{name: variant("copy", name) for name in ("rows", "elements", "transpose", "interleave", "deinterleave")},
     "custom": variant("custom", "custom", signature=Signature("k", "k:k", "", PARAMETERS)),
 }

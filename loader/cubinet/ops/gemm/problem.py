@@ -39,6 +39,7 @@ class Bound(NamedTuple):
 class GemmProblem(Problem):
     kind = "gemm"
     traits: Traits
+    is_packed_as_gated = False
 
     def __init__(
         self,
@@ -159,7 +160,10 @@ class GemmProblem(Problem):
             "out": self.out.declared_as(operands["out"].layout),
         }
         addresses = {"out": "out", "a": self.inputs[0], "b": self.inputs[1]}
-        integers: dict[str, Sequence[int]] = {"schedule": choice.schedule}
+        integers: dict[str, Sequence[int]] = {
+            "schedule": choice.schedule,
+            "packed_as_gated": (int(self.is_packed_as_gated),),
+        }
         workspace = 0
         for port in graph.ports if graph else ():
             if port.kind == "choice":

@@ -76,6 +76,7 @@ def layer_problem(views: Mapping[str, View], mode: Mode, activation: str, form: 
     picked = {"activation": activation}
     problem = GemmProblem(views, matrices, mode, inputs=("x", "weight"), bound=bound, picked=picked, repacked=repacked)
     problem.may_be_out = ("residual",)
+    problem.is_packed_as_gated = form is not None and form.gated
     return problem
 
 

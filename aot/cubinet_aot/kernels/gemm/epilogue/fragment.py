@@ -18,8 +18,13 @@ class Matrix(NamedTuple):
     batch_stride: Int64
     p_stride: Int64
     q_stride: Int64
+    half: Int32 | None = None  # if over 0: P alternates in eights between two halves of this many rows
 
     def at(self, batch: Int32, p: Int32 | None, q: Int32 | None = None) -> Int64:
+        if self.half is not None and p is not None:
+            # Past a half's end its last row repeats, as it does in packed weights.
+            in_half = cutlass.min((p >> 4 << 3) + (p & 7), self.half - 1)
+            p = ptx.select(self.half > 0, in_half + (p >> 3 & 1) * self.half, p)
         address = self.address + Int64(batch) * self.batch_stride
         for index, stride in ((p, self.p_stride), (q, self.q_stride)):
             if index is not None and stride is not None:

@@ -33,7 +33,11 @@ class Vectors:
             offsets = [0]
         address = matrix.at(place.batch, first, first)
         count = ptx.select(matrix.address != 0, end - first, 0)
-        return [ptx.load(address + stride * offset, ITEMSIZE[dtype], when=count > offset)[0] for offset in offsets]
+        words = []
+        for offset in offsets:
+            own = address + stride * offset if matrix.half is None else matrix.at(place.batch, first + offset)
+            words += ptx.load(own, ITEMSIZE[dtype], when=count > offset)
+        return words
 
     def of_step(self, matrix: Matrix, words: list[Int32], step: int) -> list[Int32]:
         """Those that one fragment needs."""

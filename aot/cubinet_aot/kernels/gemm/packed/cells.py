@@ -23,11 +23,10 @@ from cubinet.format.weights.layout import (
     Layout,
 )
 from cubinet_aot.kernels.common import ptx
-from cubinet_aot.kernels.common.division import ceil_div, log2
+from cubinet_aot.kernels.common.division import log2
 from cubinet_aot.kernels.gemm.epilogue.fragment import Matrix
 from cubinet_aot.kernels.gemm.operands import Operands
 
-SLABS_PER_PANEL = PANEL_ROWS // SLAB_ROWS
 STEPS_PER_HALF = CELL_DEPTH // STEP_DEPTH // 2  # a cell is widened a half at a time
 _ROWS_PER_LANE = 2
 
@@ -68,12 +67,6 @@ class Cells:
         self.layout = Layout(variant.weights)
         self.format, self.pairs = self.layout.format, _RegisterPairs(variant.operands["a"].dtype)
         self.steps_per_group = self.layout.group_depth // STEP_DEPTH
-
-    def with_panels(self, operands: Operands) -> Operands:
-        """On the host. The weights' P axis then counts panels, and their Q axis cells."""
-        cell_bytes = Int64(self.layout.cell_bytes)
-        panel_bytes = PANEL_HEADER + Int64(ceil_div(operands.extents.k, CELL_DEPTH)) * cell_bytes
-        return operands._replace(left=operands.left._replace(p_stride=panel_bytes, q_stride=cell_bytes))
 
     def address(self, weights: Matrix, batch: Int32, row: Int32, k: Int32 | int) -> Int64:
         """Of the cell that holds this weight."""

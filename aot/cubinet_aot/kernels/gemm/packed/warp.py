@@ -6,27 +6,26 @@ A block takes one panel of the weights, and each of its four warps one slab.
 from functools import partial
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Int32, Int64, cute
 
 from cubinet.format.schema import Schedule, Variant
-from cubinet.format.weights.base import PAIRS_PER_STEP
 from cubinet.format.weights.layout import CELL_DEPTH, SLAB_ROWS, VECTOR_BYTES
 from cubinet_aot.kernels.common import ptx
 from cubinet_aot.kernels.common.division import ceil_div
 from cubinet_aot.kernels.common.entry import Stream
 from cubinet_aot.kernels.gemm.epilogue.finish import Epilogue
-from cubinet_aot.kernels.gemm.epilogue.fragment import assign, values_of
-from cubinet_aot.kernels.gemm.operands import Gemm, Operands
-from cubinet_aot.kernels.gemm.packed.cells import STEPS_PER_HALF, Cells, add_scaled, scale_rows
+from cubinet_aot.kernels.gemm.operands import Operands
+from cubinet_aot.kernels.gemm.packed.cells import scale_rows
+from cubinet_aot.kernels.gemm.packed.mma import accumulators, multiply_cell
+from cubinet_aot.kernels.gemm.packed.operands import PackedGemm
 from cubinet_aot.kernels.gemm.raster import Raster
-from cubinet_aot.kernels.gemm.sm80.mma import multiply_add
 from cubinet_aot.kernels.gemm.sm80.tiles import Source, WarpTile
 
 
-class WarpPackedGemm(Gemm):
+class WarpPackedGemm(PackedGemm):
     def __init__(self, variant: Variant) -> None:
         super().__init__(variant)
-        self.cells, self.threads = Cells(variant), 32 * self.design.warps
+        self.threads = 32 * self.design.warps
         self.activations = WarpTile(self.right, self.tile_q, CELL_DEPTH, self.threads, k_major=True, gated=False)
         self.stage_bytes = self.activations.bytes + self.cells.layout.cell_bytes  # in that order
         self.shared_memory = self.design.stages * self.stage_bytes
@@ -37,7 +36,7 @@ class WarpPackedGemm(Gemm):
         extents = operands.extents
         p_tiles, q_tiles = ceil_div(extents.p, self.tile_p), ceil_div(extents.q, self.tile_q)
         raster = Raster.of(extents.batches, p_tiles, q_tiles, config.band)
-        self.kernel(self.cells.with_panels(operands), raster, ceil_div(extents.k, CELL_DEPTH)).launch(
+        self.kernel(operands, raster, ceil_div(extents.k, CELL_DEPTH)).launch(
             grid=[raster.count, 1, 1],
             block=[self.threads, 1, 1],
             smem=self.shared_memory,
@@ -54,8 +53,7 @@ class WarpPackedGemm(Gemm):
         p, q = p * self.tile_p, q * self.tile_q
         activations = Source(operands.right, batch, q, extents.q, extents.k)
         fetch = partial(self._fetch, activations, self.cells.address(operands.left, batch, p, 0), smem, k_tiles)
-        totals = self._accumulators()
-        totals.fill(0)
+        totals = accumulators(self.tile_q)
 
         ptx.wait_for_previous_kernel(self.variant.arch)
         scales = self.cells.row_scales(operands, batch, p + warp * SLAB_ROWS)
@@ -74,10 +72,6 @@ class WarpPackedGemm(Gemm):
         preloaded = self.epilogue.preload(place, operands.epilogue)
         self.epilogue.finish(totals, place, operands.epilogue, preloaded, self.direct_store(operands))
 
-    def _accumulators(self) -> cute.Tensor:
-        """Four values for each block of eight columns."""
-        return cute.make_rmem_tensor((4, self.tile_q // 8), Float32)
-
     def _fetch(self, activations: Source, first_cell: Int64, smem: Int32, k_tiles: Int32, k_tile: Int32) -> None:
         """Past K it reads nothing, so every turn of a loop commits one group."""
         stage, size = smem + k_tile % self.design.stages * self.stage_bytes, self.cells.layout.cell_bytes
@@ -90,24 +84,11 @@ class WarpPackedGemm(Gemm):
         cute.arch.cp_async_commit_group()
 
     def _multiply_stage(self, totals: cute.Tensor, stage: Int32, warp: Int32) -> None:
-        cells = self.cells
-        slab = stage + self.activations.bytes + warp * cells.layout.slab_bytes
-        sums = self._accumulators() if cells.layout.scales_groups else totals
-        for half in range(2):
-            weights = cells.widen(cells.read(slab, half))
-            for stretch in cells.stretches(half):
-                if stretch.starts_group:
-                    sums.fill(0)
-                for step in stretch.steps:
-                    own = weights[step * PAIRS_PER_STEP : (step + 1) * PAIRS_PER_STEP]
-                    self._multiply_step(sums, own, stage, half * STEPS_PER_HALF + step)
-                if stretch.ends_group:
-                    add_scaled(totals, sums, cells.group_scales(slab, stretch.group))
+        def activations(step: int) -> list[Int32]:
+            rows = range(0, self.tile_q, 16)
+            return [
+                word for row in rows for word in self.activations.read(stage, Int32(0), row, step, rows_first=False)
+            ]
 
-    def _multiply_step(self, sums: cute.Tensor, weights: list[Int32], stage: Int32, step: int) -> None:
-        dtype = self.right.dtype
-        for row in range(0, self.tile_q, 16):
-            words = self.activations.read(stage, Int32(0), row, step, rows_first=False)
-            for block, activations in enumerate((words[:2], words[2:]), row // 8):
-                own = sums[None, block]
-                assign(own, multiply_add((dtype, dtype, "float32"), weights, activations, values_of(own)))
+        slab = stage + self.activations.bytes + warp * self.cells.layout.slab_bytes
+        multiply_cell(self.cells, [totals], [slab], lambda steps: [activations(step) for step in steps])

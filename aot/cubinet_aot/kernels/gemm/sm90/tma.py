@@ -17,6 +17,7 @@ from cubinet_aot.kernels.common import ptx
 from cubinet_aot.kernels.common.division import ceil_div
 from cubinet_aot.kernels.common.numeric import TYPES
 from cubinet_aot.kernels.gemm.epilogue.fragment import Matrix
+from cubinet_aot.kernels.gemm.operands import Operands
 
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # L2 cache policies
 _RAW_TYPES = {8: cutlass.Uint8, 16: cutlass.Uint16, 32: cutlass.Uint32}  # by width
@@ -68,13 +69,13 @@ class Maps(NamedTuple):
     edge_height: Int32
 
 
-Source: TypeAlias = Maps | Matrix  # a loader of plain runs of bytes needs no map
+Source: TypeAlias = Maps | Operands  # a loader of plain runs of bytes needs no map
 
 
 class Part(NamedTuple):
     """What one block loads of a tile in each stage."""
 
-    source: Int64 | Matrix  # a map's handle, or the matrix itself
+    source: Any  # a map's handle, or whatever another loader reads from
     batch: Int32
     row: Int32  # the tile's first
     first_line: Int32  # of each box; the lines before it are another block's to load

@@ -27,7 +27,7 @@ class _Registers(NamedTuple):
     second_half: cute.Tensor
 
 
-class WideningLoop:
+class WideLoop:
     slabs = 1
 
     def __init__(self, cells: Cells, activations: TileLoader, memory: SharedMemory, warps: int) -> None:
