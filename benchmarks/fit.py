@@ -1,4 +1,4 @@
-"""Fits the constants of the GEMM's cost model, for dense and for grouped calls.
+"""Fits the constants of the GEMM's cost model, for dense, grouped and packed calls.
 
     python -m benchmarks.fit measure --seconds 600   # on a GPU: times every plan of random shapes
     python -m benchmarks.fit solve                   # anywhere: least squares on the logarithm of those times
@@ -7,12 +7,13 @@
 """
 
 import argparse
+import copy
 import itertools
 import math
 import random
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,9 +23,11 @@ import torch
 from scipy.optimize import least_squares
 
 import cubinet
-from cubinet.ops.gemm.cost import CONSTANTS, GROUPED_CONSTANTS, Constants, Profile
+from cubinet.ops.gemm.cost import CONSTANTS, GROUPED_CONSTANTS, PACKED_CONSTANTS, Constants, Profile
+from cubinet.ops.packed import Form, packing_named
 from cubinet.selection.device import Device
 from cubinet_aot.tune.timing import copies_for, launches_for, time_interleaved
+from cubinet_aot.verify.samples import packed
 
 _MOST_WORK = 2**37  # 16-bit multiply-adds: the slowest plans of a larger shape would use up the budget
 _MOST_WEIGHTS = 2**29
@@ -45,6 +48,11 @@ class Kind(NamedTuple):
     scaling: str | None = None
     fast_accumulate: bool = False
     activation: str | None = None
+    weights: str | None = None  # a packed format
+
+    @property
+    def model(self) -> str:
+        return "grouped" if self.op == "grouped_gemm" else "packed" if self.weights else "dense"
 
 
 KINDS = (
@@ -58,7 +66,9 @@ KINDS = (
     Kind("linear", "bfloat16"),
     Kind("scaled_gemm", "float8_e4m3fn", "row", fast_accumulate=True),
     Kind("scaled_gemm", "int8", "row"),
+    *(Kind("linear", "bfloat16", weights=format) for format in ("int4", "float12", "int4", "mxfp4", "int8")),
 )
+MODELS = {"dense": CONSTANTS, "grouped": GROUPED_CONSTANTS, "packed": PACKED_CONSTANTS}  # each is fitted apart
 
 
 class Case(NamedTuple):
@@ -103,10 +113,10 @@ class Measurements(msgspec.Struct):
         self.samples.append(Sample(case, timings))
 
 
-def cases(seed: int) -> Iterator[Case]:
+def cases(seed: int, models: Collection[str] = MODELS) -> Iterator[Case]:
     """Without end, each kind in turn."""
     generator = random.Random(seed)
-    for kind in itertools.cycle(KINDS):
+    for kind in itertools.cycle(kind for kind in KINDS if kind.model in models):
         while not _is_affordable(case := _draw(generator, kind)):
             pass
         yield case
@@ -117,7 +127,7 @@ def _draw(generator: random.Random, kind: Kind) -> Case:
         return step * max(1, round(math.exp(generator.uniform(math.log(low), math.log(high))) / step))
 
     is_grouped = kind.op == "grouped_gemm"
-    m = between(1, 2048) if is_grouped else between(8, 16384)
+    m = between(1, 2048) if is_grouped else between(8, 2048 if kind.weights else 16384)
     # Only values that selection does not round up, so that the model is fitted on what it will be asked.
     step = 64 if m > 1024 else 16 if m > 8 else 1
     m = -(-m // step) * step
@@ -142,6 +152,8 @@ class Call:
         rows = groups * m
         self._a = self._random(rows, k)
         self.weights = [self._random(groups, n, k) if case.is_grouped else self._random(n, k)]
+        if kind.weights:
+            self.weights = [packed(Form(packing_named(kind.weights, "usual"), (n, k), gated=False), place)]
 
         scales = {}
         if kind.scaling == "row":
@@ -188,17 +200,17 @@ class Call:
         """Each launch finds its weights cold."""
         launches = launches_for(plans[0].estimate)
         first = self.weights[0]
-        self.weights = [first, *(first.clone() for _ in range(copies_for(first.nbytes, launches) - 1))]
+        self.weights = [first, *(copy.deepcopy(first) for _ in range(copies_for(first.nbytes, launches) - 1))]
         contenders = [lambda launch, plan=plan: plan(*self.operands(launch), **self.options) for plan in plans]
         return time_interleaved(contenders, launches, _ROUNDS)
 
 
 @torch.no_grad()
-def measure(kernels: cubinet.Kernels, seconds: float, seed: int) -> Measurements:
+def measure(kernels: cubinet.Kernels, seconds: float, seed: int, models: Collection[str]) -> Measurements:
     """Stops after the shape during which the time runs out. Skips the kinds that the bundles do not serve."""
     measurements = Measurements(kernels.device())
     deadline = time.monotonic() + seconds
-    for case in cases(seed):
+    for case in cases(seed, models):
         call = Call(case, "cuda")
         if plans := call.plans(kernels, measurements.device):
             measurements.add(case, plans, call.times(plans))
@@ -281,8 +293,8 @@ def split(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
 
 
 def solve(measurements: Measurements) -> None:
-    for title, is_grouped, shipped in (("dense", False, CONSTANTS), ("grouped", True, GROUPED_CONSTANTS)):
-        samples = [sample for sample in measurements.samples if sample.case.is_grouped == is_grouped]
+    for title, shipped in MODELS.items():
+        samples = [sample for sample in measurements.samples if sample.case.kind.model == title]
         if len(samples) < _HELD_OUT:
             print(f"{title}: {len(samples)} shapes are too few to hold any out; measure for longer\n")
             continue
@@ -313,13 +325,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     measuring.add_argument("-o", "--output", type=Path, default=default_file)
     measuring.add_argument("--seconds", type=float, default=600, help="the time budget; default: %(default)s")
     measuring.add_argument("--seed", type=int, default=0)
+    measuring.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     solving = steps.add_parser("solve", help="fit the constants to those times")
     solving.add_argument("file", nargs="?", type=Path, default=default_file)
     options = parser.parse_args(arguments)
 
     if options.step == "measure":
         options.output.parent.mkdir(parents=True, exist_ok=True)
-        measurements = measure(cubinet.load(*options.bundles), options.seconds, options.seed)
+        measurements = measure(cubinet.load(*options.bundles), options.seconds, options.seed, options.models)
         options.output.write_bytes(msgspec.json.encode(measurements))
         print(f"{options.output}: {len(measurements.samples)} shapes")
     else:

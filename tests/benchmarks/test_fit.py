@@ -8,14 +8,15 @@ import msgspec
 import pytest
 
 from benchmarks import fit
-from cubinet.ops.gemm.cost import CONSTANTS, GROUPED_CONSTANTS
+from cubinet.ops.gemm.cost import CONSTANTS
 from cubinet.selection.device import Device
 
 DEVICE = Device.typical("sm_90")
-SHIPPED = {"dense": CONSTANTS, "grouped": GROUPED_CONSTANTS}
+SHIPPED = fit.MODELS
 CHANGES = {
     "dense": {"launch": 1.3, "tensor_cores": 1.2, "latency": 1.25, "memory": 1.15, "fma_rate": 0.8, "cluster": 1.5},
     "grouped": {"tensor_cores": 1.2, "memory": 1.15, "ragged": 1.3, "l2_rate": 0.8},
+    "packed": {"launch": 1.3, "tensor_cores": 1.2, "memory": 1.15},
 }
 TRUE = {
     name: shipped._replace(**{key: getattr(shipped, key) * factor for key, factor in CHANGES[name].items()})
@@ -24,14 +25,14 @@ TRUE = {
 
 
 def title(sample):
-    return "grouped" if sample.case.is_grouped else "dense"
+    return sample.case.kind.model
 
 
 @pytest.fixture(scope="module")
 def planned(shipped):
     """With each plan's own estimate for its time."""
-    kernels, measurements = shipped("default", "quantized", "moe"), fit.Measurements(DEVICE)
-    for case in itertools.islice(fit.cases(seed=0), 100):
+    kernels, measurements = shipped("default", "quantized", "moe", "packed"), fit.Measurements(DEVICE)
+    for case in itertools.islice(fit.cases(seed=0), 240):
         plans = fit.Call(case, "meta").plans(kernels, DEVICE)
         measurements.add(case, plans, [plan.estimate for plan in plans])
     return measurements

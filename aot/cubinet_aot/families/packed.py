@@ -36,8 +36,9 @@ class Shape(NamedTuple):
     budget: int = CAPACITY
 
 
-_NARROW = [Shape(16, 128, 256)]
-_WIDE = [Shape(128, 128), Shape(64, 128)]
+# Chosen by measurement. A group size that is not the format's usual one gets only the first of each family.
+_NARROW = [Shape(16, 128, 256), Shape(16, 64, 256), Shape(32, 128, 256)]
+_WIDE = [Shape(128, 128), Shape(64, 128), Shape(64, 64)]
 _WARP = [Shape(16, PANEL_ROWS), Shape(64, PANEL_ROWS)]
 
 
@@ -86,7 +87,7 @@ def _variants(
         except ArgumentError as error:
             raise Unsupported(f"finds that {error}") from error
     for packing in packings:
-        shapes = own if packing == packings[0] else own[:2]
+        shapes = own if packing == packings[0] else own[:1]
         if request.tile:
             tile = request.tile
             shapes = [shape for shape in own if shape[: len(tile)] == tile] or [Shape(*tile)]

@@ -8,11 +8,14 @@ multiprocessor. A *band* is CUTLASS's raster group: the rows of tiles that are s
 """
 
 from math import isqrt
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from cubinet.format.dtypes import BITS, FLOAT8
-from cubinet.format.schema import SCALE_BLOCK, Artifact
+from cubinet.format.schema import SCALE_BLOCK, Artifact, Packing
 from cubinet.selection.device import Device
+
+if TYPE_CHECKING:
+    from cubinet.format.weights.layout import Layout
 
 BAND_ROWS = 2048  # of the result, in one raster group
 
@@ -22,6 +25,7 @@ _RESERVED_SHARED_MEMORY = 1024  # by the driver, for each block
 _REGISTERS = 65536
 _CACHE_LINE = 128  # bytes
 _WGMMA_ROWS = 64
+_CELL_WEIGHTS = 64 * 128  # in a cell of a packed matrix
 # By cluster size: the share of the multiprocessors that clusters can fill, since none may span two GPCs.
 _USABLE = {1: 1.0, 2: 1.0, 3: 0.9, 4: 0.91, 6: 0.73, 8: 0.85}
 
@@ -49,6 +53,13 @@ class Constants(NamedTuple):
     promotion: float = 1.03e-6  # of FP8 sums to float32: for each accumulator, in each 128 of K
     lone_promotion: float = 0.0224  # in each 128 of K, if no other warpgroup fills the gaps
     block_scales: float = 0.021  # in each 128 of K
+    # Packed weights, for each 64 × 128 of them.
+    widening: float = 0.0065  # for each unit of the format's `widening_cost`
+    narrow_row: float = 0.002  # for each row of A, by `mma.sync`
+    unhidden: float = 0.9  # the share of the widening that WGMMA does not run under
+    scaling_row: float = 3.5e-4  # for each row of A and each group, to add WGMMA's scaled sums
+    lone_narrow: float = 0.015  # more, if no other warp fills the gaps
+    lone_wide: float = 0.06
     # The pipeline that feeds it.
     intake_rate: float = 2.14e5  # bytes into a multiprocessor
     shared_intake_rate: float = 1.64e5  # the same for a block, if another may run beside it
@@ -88,6 +99,13 @@ class Constants(NamedTuple):
 CONSTANTS = Constants()
 # Fitted apart. A group's tiles run side by side, so more of B's rereads hit L2.
 GROUPED_CONSTANTS = Constants(launch=2.53, l2_rate=3.6e4, write=1.27, reread=0.13, store=4.46e-5, cluster=0, blend=5.73)
+PACKED_CONSTANTS = Constants()
+
+
+def _layout(packing: Packing) -> "Layout":
+    from cubinet.format.weights.layout import Layout  # a process with no packed weight is spared the import
+
+    return Layout(packing)
 
 
 class _Step(NamedTuple):
@@ -106,13 +124,9 @@ class Profile:
         # Bytes for each element, which may be a fraction.
         self.a_size = BITS[operands["a"].dtype] / 8
         self.b_size = BITS[operands["b"].dtype] / 8
-        self.layout = None
-        if artifact.weights:
-            from cubinet.format.weights import layout  # a process with no packed weight is spared the import
-
-            self.layout = layout.Layout(artifact.weights)
-            self.b_size = self.layout.cell_bytes / (layout.PANEL_ROWS * layout.CELL_DEPTH)
         self.out_size = BITS[operands["out"].dtype] / 8
+        if artifact.weights:
+            self.b_size = _layout(artifact.weights).cell_bytes / _CELL_WEIGHTS
 
         self.is_pingpong = design.schedule == "pingpong"
         self.is_persistent = self.is_pingpong or design.schedule == "cooperative"
@@ -122,7 +136,12 @@ class Profile:
         # By their size: how many clusters run at once, at one block for each multiprocessor.
         self.slots = {size: max(1, int(device.multiprocessors * share) // size) for size, share in _USABLE.items()}
 
-        self.step, self.step_latency = self._warp_step(k_major) if design.schedule == "tiled" else self._tma_step()
+        if artifact.weights:
+            self.step, self.step_latency = self._packed_step(_layout(artifact.weights))
+        elif design.schedule == "tiled":
+            self.step, self.step_latency = self._warp_step(k_major)
+        else:
+            self.step, self.step_latency = self._tma_step()
 
         results = self.m * self.n
         has_epilogue = artifact.epilogue is not None
@@ -184,9 +203,23 @@ class Profile:
         busy += self.k / SCALE_BLOCK * (promotion * promotes + c.block_scales * artifact.block_scaled)
 
         # Without promotion a WGMMA stays in flight, and holds its stage for one step more.
-        loads_in_flight = design.stages - c.held_stages - (not promotes)
+        return _Step(busy, self._stage_latency(design.stages - (not promotes)))
+
+    def _stage_latency(self, stages: int) -> float:
+        c = self.constants
         intake_rate = c.intake_rate if self.occupancy == 1 else c.shared_intake_rate
-        return _Step(busy, max(c.latency / max(loads_in_flight, 1), stage_bytes / intake_rate))
+        return max(c.latency / max(stages - c.held_stages, 1), self._stage_bytes() / intake_rate)
+
+    def _packed_step(self, layout: "Layout") -> _Step:
+        """Of a kernel that widens its weights in registers."""
+        c, design, cells = self.constants, self.artifact.design, self.n * self.k / _CELL_WEIGHTS
+        widening, is_lone = c.widening * layout.format.widening_cost, design.warps == 4
+        if self.artifact.family == "packed_wide":
+            cell = self.m * _CELL_WEIGHTS / self.device.rate * c.tensor_cores + c.unhidden * widening
+            cell += c.scaling_row * self.m * layout.groups * layout.scales_groups + c.lone_wide * is_lone
+        else:
+            cell = widening + c.narrow_row * self.m + c.lone_narrow * is_lone
+        return _Step(cells * cell, self._stage_latency(design.stages))
 
     def _wgmma_reads(self) -> float:
         """Bytes of shared memory in a step. Each instruction reads 64 rows of one operand, and all of the other."""

@@ -7,7 +7,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from cubinet.format.schema import Artifact, Schedule, Tuned
-from cubinet.ops.gemm.cost import BAND_ROWS, CONSTANTS, GROUPED_CONSTANTS, Profile
+from cubinet.ops.gemm.cost import BAND_ROWS, CONSTANTS, GROUPED_CONSTANTS, PACKED_CONSTANTS, Profile
 from cubinet.ops.gemm.traits import Traits
 from cubinet.selection.device import Device
 from cubinet.selection.problem import Choice, order_of_sums
@@ -67,7 +67,7 @@ class GemmRanker:
         self._is_grouped = traits.mode.grouped
         self._splits = () if batch_invariant else _SPLITS  # a split changes the order of the sums
         self._largest_cluster = device.largest_cluster
-        constants = GROUPED_CONSTANTS if self._is_grouped else CONSTANTS
+        constants = GROUPED_CONSTANTS if self._is_grouped else PACKED_CONSTANTS if traits.mode.weights else CONSTANTS
         k_major = traits.a.row > 0, traits.b.column > 0
         profiles = [Profile(artifact, device, constants, k_major=k_major) for artifact in artifacts]
         if batch_invariant and profiles:
