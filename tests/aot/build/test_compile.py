@@ -9,6 +9,7 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 import cubinet
+from cubinet.format import toml
 from cubinet.format.schema import sha256
 from cubinet_aot.build import pool
 from cubinet_aot.build.cubin import inspect_cubin
@@ -114,3 +115,14 @@ def test_a_compilers_error_comes_back_with_its_variant(tmp_path, monkeypatch):
     monkeypatch.setattr(pool, "WORKER", worker_with("compiler.cute.compile = lambda *_, **__: print('noise') or 1 / 0"))
     result = Project(tmp_path).write(gemm_entry(name="ours")).attempt()
     assert result.status == 1 and "\nours/" in result.err and "ZeroDivisionError" in result.err
+
+
+def test_packed_weights_compile_for_other_chips(tmp_path):
+    formats = {"sm_80": "float8_e4m3fn", "sm_89": "float12", "sm_100f": "int8", "sm_120f": "mxfp4", "sm_86": "int4"}
+    project, entries = Project(tmp_path), []
+    for arch, name in formats.items():
+        keys = {"arch": arch, "weights": name, "group_size": 32 if name == "mxfp4" else "row", "tile": [16, 64]}
+        entries.append(toml.table("gemm", {"name": arch, "dtype": "bfloat16", **keys}) + "\n")
+    project.write(*entries)
+    project.build()
+    assert {each.arch: each.weights.format for each in cubinet.load(project.bundle).find()} == formats
