@@ -2,6 +2,9 @@
 
 import torch
 
+import cubinet
+from tests.weights import sample
+
 N, K = 384, 256
 
 
@@ -51,11 +54,30 @@ def _add(kernels, x, y):
     return [out]
 
 
+def _packed(format, op, *, gated=False, **kwargs):
+    """The weight goes in as its bytes, as from a module's buffer, so that every argument is a tensor."""
+
+    def pack(device):
+        weight = sample(format, (N, K), device)
+        return cubinet.pack_weight(**weight.arguments, gated=gated)
+
+    def make(m, device):
+        return [*_tensors((None, K))(m, device), pack(device).data]
+
+    def call(kernels, x, data):
+        return [getattr(kernels, op)(x, cubinet.PackedWeight(data, form), **kwargs)]
+
+    form = pack("meta").form
+    return make, call
+
+
 F8, F16, F32 = torch.float8_e4m3fn, torch.float16, torch.float32
 CALLS = {
     "gemm": (_tensors((2, None, K), (K, N)), lambda kernels, a, b: [kernels.gemm(a, b)]),
     "linear": (_tensors((2, None, K), (N, K), (N,)), lambda kernels, *args: [kernels.linear(*args, activation="gelu")]),
     "gated": (_tensors((None, K), (N, K)), lambda kernels, *args: [kernels.gated_linear(*args)]),
+    "packed": _packed("int4", "linear", activation="relu"),
+    "packed gate": _packed("float12", "gated_linear", gated=True),
     "into": (_tensors((None, K), (N, K)), _into),
     "extra outputs": (_tensors((None, K, F16), (N, K, F16), (None, N, F32)), _extra_outputs),
     "scaled": (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from cubinet.ops.packed import Packed, form_of
@@ -10,6 +11,13 @@ from cubinet.ops.packed import Packed, form_of
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
+
+
+def _field(form: str, path: str) -> Any:
+    return attrgetter(path)(form_of(form))
+
+
+_field._dynamo_marked_constant = True  # type: ignore[attr-defined]  # Dynamo cannot trace the form's decoder
 
 
 class PackedWeight(Packed["Tensor"]):
@@ -23,21 +31,21 @@ class PackedWeight(Packed["Tensor"]):
 
     @property
     def format(self) -> str:
-        return form_of(self.form).packing.format
+        return _field(self.form, "packing.format")
 
     @property
     def shape(self) -> tuple[int, ...]:
         """That of the values that were packed."""
-        return form_of(self.form).shape
+        return _field(self.form, "shape")
 
     @property
     def gated(self) -> bool:
-        return form_of(self.form).gated
+        return _field(self.form, "gated")
 
     @property
     def nbytes(self) -> int:
         """The memory that it takes, with scales and padding."""
-        return self.data.nbytes
+        return self.data.numel()
 
     @property
     def device(self) -> torch.device:
@@ -49,9 +57,11 @@ class PackedWeight(Packed["Tensor"]):
 
     def unpack(self) -> Tensor:
         """The weights in float32, in their first shape and order."""
-        from cubinet.torch.unpacking import unpack
+        import torch
 
-        return unpack(self.data, form_of(self.form))
+        from cubinet.torch.operators import unpacked
+
+        return unpacked(self.data, self.form, torch.float32)
 
     def __repr__(self) -> str:
         return f"PackedWeight({self.format}, shape={self.shape}, gated={self.gated}, device={self.device})"
@@ -87,6 +97,7 @@ def pack_weight(
         gated: says that the rows are a gate's and then an up projection's. `gated_linear` needs that, and
             `linear` takes either.
         group_size: G, where the shape of `scales` leaves it open: two scales for K = 192 may be for groups of 96.
+            Without it, one scale for each row means rows, even where K is itself a group size.
 
     Returns:
         The packed weight. Each weight is `(value - zero) * scale`.

@@ -17,6 +17,7 @@ from cubinet.errors import ArgumentError
 from cubinet.format.dtypes import dtype_name
 from cubinet.format.view import View
 from cubinet.ops.methods import SPECS, Passed, as_key
+from cubinet.ops.packed import form_of
 from cubinet.ops.spec import Given, Number, Spec
 from cubinet.runtime.kernels import launcher_named
 from cubinet.runtime.names import parsed
@@ -211,6 +212,17 @@ def _temporary(view: Tensor, keeps_strides: bool) -> Tensor:
     return view.new_empty_strided(view.shape, strides)
 
 
+def unpacked(data: Tensor, form: str, dtype: torch.dtype) -> Tensor:
+    """A packed weight's values. As one operator, a graph need not hold the thousands that compute them."""
+    return torch.ops.cubinet.unpack(data, form, dtype)
+
+
+def _unpack(data: Tensor, form: str, dtype: torch.dtype) -> Tensor:
+    from cubinet.torch.unpacking import unpack  # a process with no packed weight is spared the import
+
+    return unpack(data, form_of(form), dtype=dtype)
+
+
 _library = torch.library.Library("cubinet", "DEF")
 _INPUTS = "Tensor?[] tensors, SymInt[] integers, float[] floats"
 
@@ -230,6 +242,11 @@ _define(
     f"call_into(str kernels, str call, Tensor(a!)[] written, {_INPUTS}) -> ()",
     _call_into,
     lambda *_: None,
+)
+_define(
+    "unpack(Tensor data, str form, ScalarType dtype) -> Tensor",
+    _unpack,
+    lambda data, form, dtype: data.new_empty(form_of(form).shape, dtype=dtype),
 )
 # Only a name for tracers: it is replaced by the allocation before any compiler sees it.
 _library.define("new_result(str kernels, str call, Tensor?[] tensors) -> Tensor")

@@ -1,5 +1,6 @@
 """Checks what `pack_weight` is given, and finds its group size."""
 
+from numbers import Integral
 from typing import NamedTuple
 
 import torch
@@ -38,25 +39,22 @@ def checked(name: str, given: Given, group_size: int | None, *, gated: bool) -> 
     _check_tensor("scales", scales, format.scale_dtypes, format, values)
     if zeros is not None:
         _check_tensor("zeros", zeros, _ZERO_DTYPES if format.takes_zeros else (), format, values)
+    *rows, k = values.shape
+    sizes = format.group_sizes if group_size is None else (_asked_size(format, group_size, k),)
     if scales is None:
         return Checked(format, None, given)
 
     if zeros is not None and zeros.shape != scales.shape:
         raise ArgumentError(f"zeros has shape {tuple(zeros.shape)}, and must have scales' {tuple(scales.shape)}")
-    *rows, k = values.shape
-    if group_size is not None and group_size != k:
-        _check_group_size(format, values, scales, group_size)
-        if scales.shape[:-1] == (*rows,):
-            return Checked(format, group_size, given)
     if scales.shape == (*rows,) or scales.numel() == 1:
         shape = (*rows, 1) if scales.numel() > 1 else (1,) * values.dim()
         scales = scales.reshape(shape).expand(*rows, 1)
         zeros = None if zeros is None else zeros.reshape(shape).expand(*rows, 1)
     *experts, n = rows
     blocks = (*experts, -(-n // SCALE_BLOCK), -(-k // SCALE_BLOCK))
-    if format.takes_blocks and scales.shape == blocks:
+    if format.takes_blocks and SCALE_BLOCK in sizes and scales.shape == blocks:
         return Checked(format, SCALE_BLOCK, Given(values, scales.repeat_interleave(SCALE_BLOCK, -2)[..., :n, :], None))
-    return Checked(format, _group_size(format, values, scales), Given(values, scales, zeros))
+    return Checked(format, _group_size(format, sizes, values, scales), Given(values, scales, zeros))
 
 
 def _check_tensor(name: str, tensor: object, dtypes: tuple[str, ...], format: WeightFormat, values: Tensor) -> None:
@@ -72,17 +70,19 @@ def _check_tensor(name: str, tensor: object, dtypes: tuple[str, ...], format: We
         raise ArgumentError(f"{name} is on {tensor.device}, and values is on {values.device}")
 
 
-def _check_group_size(format: WeightFormat, values: Tensor, scales: Tensor, size: int) -> None:
-    if size not in format.group_sizes:
-        sizes = " or ".join(str(each or "K") for each in format.group_sizes)
-        raise ArgumentError(f"group_size is {size!r}, and {format.name} takes {sizes}")
-    if scales.shape[-1:] != (count := -(-values.shape[-1] // size),):
-        raise ArgumentError(f"scales has shape {tuple(scales.shape)}, and groups of {size} need {count} in each row")
+def _asked_size(format: WeightFormat, asked: object, k: int) -> int | None:
+    """One of the format's own sizes stays so even where it is K, since a bundle may have been built for it alone."""
+    for size in sorted(format.group_sizes, key=lambda size: size is None):
+        if isinstance(asked, Integral) and asked == (size or k):
+            return size
+    sizes = " or ".join(str(each or "K") for each in format.group_sizes)
+    raise ArgumentError(f"group_size is {asked!r}, and {format.name} takes {sizes}")
 
 
-def _group_size(format: WeightFormat, values: Tensor, scales: Tensor) -> int | None:
+def _group_size(format: WeightFormat, sizes: tuple[int | None, ...], values: Tensor, scales: Tensor) -> int | None:
+    """The one among `sizes` that the shape of `scales` is for."""
     *rows, k = values.shape
-    shapes = {size: (*rows, -(-k // (size or k))) for size in format.group_sizes}
+    shapes = {size: (*rows, -(-k // (size or k))) for size in sizes}
     fitting = [size for size, shape in shapes.items() if scales.shape == shape]
     if None in fitting:
         return None

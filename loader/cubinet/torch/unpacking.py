@@ -16,8 +16,9 @@ class _TensorPairs(Pairs):
 
     def floats(self, word: Tensor | int) -> Tensor:
         """With one more axis, for the two halves."""
-        words = torch.as_tensor(word, dtype=torch.int32, device=self._device)
-        return words.contiguous()[..., None].view(getattr(torch, self.dtype)).float()
+        if isinstance(word, int):  # filled in, since a CUDA graph cannot capture a copy from the host
+            word = torch.full((), word, dtype=torch.int32, device=self._device)
+        return word.contiguous()[..., None].view(getattr(torch, self.dtype)).float()
 
     def fma(self, x: Tensor, y: Tensor | int, addend: Tensor | int) -> Tensor:
         results = self.floats(x) * self.floats(y) + self.floats(addend)
@@ -33,13 +34,11 @@ class _TensorPairs(Pairs):
 def unpack(data: Tensor, form: Form, widened_to: str = "bfloat16", dtype: torch.dtype = torch.float32) -> Tensor:
     """The weights in `dtype`, as a kernel sees them whose activations are `widened_to`."""
     weights = torch.empty(form.shape, dtype=dtype, device=data.device)
-    if data.is_meta:
-        return weights
     layout, pairs = Layout(form.packing), _TensorPairs(widened_to, data.device)
     for run in runs(form, data.device):
         values, scales = _read(data[run.expert][run.panels], layout, pairs)
         scaled = values.unflatten(1, (scales.shape[1], -1)).to(dtype) * scales[..., None]
-        weights[run.expert][run.rows] = scaled.flatten(1)[:, : form.shape[-1]]
+        weights[run.expert][run.rows] = scaled.flatten(1)[:, : form.shape[-1]].to(dtype)
     return weights
 
 

@@ -1,6 +1,7 @@
 """Each operation goes the whole way: it is recorded, built, checked and tuned, and then its table decides."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from cubinet_aot.tune import trial, tuner
 from cubinet_aot.verify import samples
 from tests.emulator import Emulator
 from tests.support import DATA, ROOT, command, gemm_entry, synthetic_bundle, write
+from tests.weights import sample
 
 M, N, K = 48, 256, 384
 F8, F16, F32 = torch.float8_e4m3fn, torch.float16, torch.float32
@@ -47,6 +49,18 @@ CALLS = {
     "residual": (call("linear", X, WEIGHT, ones(N), residual=ones(M, N)), {"bias": True, "residual": True}),
     "tf32": (call("linear", X.float(), WEIGHT.float(), tf32=True), {"dtype": "float32", "tf32": True}),
     "gate": (call("gated_linear", X, WEIGHT, activation="gelu_tanh"), {"activation": "gelu_tanh"}),
+    "packed": (
+        call("linear", X, sample("int4", (N, K), "cpu", 64).pack(), ones(N)),
+        {"weights": "int4", "group_size": 64, "bias": True},
+    ),
+    "one group in a row": (
+        call("linear", X[:, :128].half(), sample("int8", (N, 128), "cpu", 128).pack()),
+        {"weights": "int8", "group_size": 128, "dtype": "float16"},
+    ),
+    "packed gate": (
+        call("gated_linear", X, sample("float12", (N, K), "cpu").pack(gated=True)),
+        {"weights": "float12", "group_size": "row", "shape": (N, K)},
+    ),
     "repacked fp8": (
         call("scaled_gemm", ones(M, 1710, dtype=F8), ones(N, 1710, dtype=F8).T, *[ones(1, dtype=F32)] * 2),
         {"shape": (N, 1710), "scaling": "row"},
@@ -73,6 +87,7 @@ def emulator(monkeypatch):
         return [100.0 - number for number in range(len(contenders))]
 
     monkeypatch.setattr(samples, "random", random)
+    monkeypatch.setattr(trial, "packed", partial(samples.packed, device="cpu"))
     monkeypatch.setattr(trial, "copies_for", lambda size, launches: 1)
     monkeypatch.setattr(tuner, "time_interleaved", time_interleaved)
     emulator = Emulator(monkeypatch.setattr)
@@ -125,7 +140,7 @@ def test_a_call_is_recorded_built_checked_and_tuned(project, definitions, emulat
     assert emulator.launched[-1].id == row.artifact
 
 
-@pytest.mark.parametrize("name", ["residual", "groups", "cast", "run"])
+@pytest.mark.parametrize("name", ["residual", "packed", "groups", "cast", "run"])
 def test_a_wrong_candidate_stops_the_tuning(project, definitions, emulator, monkeypatch, name):
     built_from_a_recording(project, definitions, *CALLS[name][0])
     honest, errors = cubinet.Plan.__call__, itertools.count(64, 64)
