@@ -72,19 +72,24 @@ def load(
     return Kernels(Catalog(bundles), settings, _adapter)
 
 
-def accelerate(model: torch.nn.Module, kernels: Kernels) -> Acceleration:
+def accelerate(model: torch.nn.Module, kernels: Kernels, *, weights: Literal["float12"] | None = None) -> Acceleration:
     """Send a model's linear layers through `kernels`, wherever that computes what their own `forward` would.
 
     Args:
-        model: changed in place. Its weights must be on the GPU already; they and its `state_dict` stay as they are.
+        model: changed in place. Its weights must be on the GPU already.
         kernels: from `load`.
+        weights: "float12" packs the layers' bfloat16 weights, one at a time, and frees the originals. Those weights
+            can then no longer be trained. Without it, weights stay as they are. `state_dict` keeps its keys either way.
 
     Returns:
-        The layers that were taken, their share of the weights' bytes, and why each of the others was left.
+        The layers that were taken and packed, their share of the weights' bytes, and why each of the others was left.
+
+    Raises:
+        ArgumentError: `weights` is another format.
     """
     from cubinet.torch.accelerate import accelerate
 
-    return accelerate(model, kernels)
+    return accelerate(model, kernels, weights)
 
 
 def package_folder(name: str) -> str:

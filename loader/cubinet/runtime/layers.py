@@ -1,5 +1,6 @@
 """What an integration reports about the layers of a model."""
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 _UNITS = {"TB": 10**12, "GB": 10**9, "MB": 10**6, "kB": 10**3}
@@ -30,6 +31,9 @@ class Acceleration(NamedTuple):
     left: dict[str, str]  # why it left each of the others
     taken_bytes: int
     left_bytes: dict[str, int]  # all other weights by their kind, such as "experts", the largest first
+    packed: Sequence[str] = ()  # those of `taken` that hold float12; the bytes above count them as bfloat16
+    not_packed: Mapping[str, str] = {}  # if packing was asked for, why each of the others in `taken` was not
+    saved_bytes: int = 0  # by packing
 
     @property
     def total_bytes(self) -> int:
@@ -38,6 +42,9 @@ class Acceleration(NamedTuple):
     def __str__(self) -> str:
         total = self.total_bytes
         lines = [f"took {len(self.taken)} linear layers: {share(self.taken_bytes, total)} of {size(total)} of weights"]
+        if self.packed or self.not_packed:
+            lines.append(f"packed {len(self.packed)} of them as float12, which saves {size(self.saved_bytes)}")
+            lines += [f"  not {name}: {reason}" for name, reason in self.not_packed.items()]
         lines += [f"left {kind}: {share(nbytes, total)}" for kind, nbytes in self.left_bytes.items()]
         lines += [f"  {name}: {reason}" for name, reason in self.left.items()]
         return "\n".join(lines)

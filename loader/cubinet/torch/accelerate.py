@@ -11,9 +11,12 @@ from torch.nn.utils.parametrize import is_parametrized
 from cubinet.errors import ArgumentError
 from cubinet.format.dtypes import dtype_name
 from cubinet.format.view import View
+from cubinet.ops.packed import Packed, form_of
 from cubinet.runtime.kernels import Kernels
 from cubinet.runtime.layers import Acceleration
-from cubinet.torch import gpu, private
+from cubinet.torch import gpu, packable, private
+from cubinet.torch.packed_layer import PackedLayer
+from cubinet.torch.packed_tensor import DTYPE, FORMAT, Stored
 from cubinet.torch.precision import allows_tf32, keeps_up_with_tf32
 from cubinet.torch.tensors import kernel_refusal
 from cubinet.torch.weights import is_conv1d, is_linear, split
@@ -40,14 +43,22 @@ class _Accelerated(Module):
     def _served(self, input: Tensor) -> Tensor | None:
         """The layer's result, or None if its own `forward` must run. Parameters are read anew for each call."""
         route = self._cubinet
-        weight: Any = self.weight
+        weight: Any
+        memory: Any
+        if isinstance(self, PackedLayer):
+            stored = self._stored
+            memory, dtype, weight = stored.data, DTYPE, Packed(stored.data, stored.form)
+        else:
+            weight = memory = self.weight
+            dtype = weight.dtype
         bias: Any = self.bias
-        if not (reason := _reason_to_pass_back(input, weight, bias, route)):
+        if not (reason := _reason_to_pass_back(input, memory, dtype, bias, route)):
             if torch.is_autocast_enabled(input.device.type):
-                input = input.to(weight.dtype)
-            tf32 = weight.dtype == torch.float32 and allows_tf32()
+                input = input.to(dtype)
+            if route.is_transposed and weight is memory:
+                weight = weight.T
             try:
-                return route.kernels.linear(input, weight.T if route.is_transposed else weight, bias, tf32=tf32)
+                return route.kernels.linear(input, weight, bias, tf32=dtype == torch.float32 and allows_tf32())
             except ArgumentError:  # such as a tangent, or vmap; if the call is simply wrong, torch will say so
                 reason = "a kernel cannot take its arguments"
         if not torch.compiler.is_compiling():
@@ -56,7 +67,7 @@ class _Accelerated(Module):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """For `copy` and `deepcopy`. Pickling gets as far as the kernels, which say why they cannot be."""
-        return _blank, (self._cubinet_base,), self.__getstate__()
+        return _blank, (self._cubinet_base, isinstance(self, PackedLayer)), self.__getstate__()
 
 
 class _AcceleratedLinear(_Accelerated):
@@ -77,22 +88,33 @@ def _accelerated_class(base: type) -> type[_Accelerated]:
     return type(base.__name__, (mixin, base), {"__module__": base.__module__, "_cubinet_base": base})
 
 
-def _blank(base: type) -> Module:
-    return object.__new__(_accelerated_class(base))
+@cache
+def _packed_class(base: type) -> type[PackedLayer]:
+    unpacked = _accelerated_class(base)
+    names = {"__module__": base.__module__, "_cubinet_base": base, "_cubinet_unpacked": unpacked}
+    return type(base.__name__, (PackedLayer, unpacked), names)
 
 
-def _reason_to_pass_back(input: Tensor, weight: Tensor, bias: Tensor | None, route: _Route) -> str | None:
+def _blank(base: type, is_packed: bool) -> Module:
+    return object.__new__(_packed_class(base) if is_packed else _accelerated_class(base))
+
+
+def _reason_to_pass_back(
+    input: Tensor, weight: Tensor, dtype: torch.dtype, bias: Tensor | None, route: _Route
+) -> str | None:
+    """`weight` may be the bytes of a packed one, whose values are in `dtype`."""
     if torch.is_grad_enabled():
         return "autograd is on"
     if type(input) not in _PLAIN or type(weight) not in _PLAIN or type(bias) not in _PLAIN or input.is_nested:
         return "a tensor is of a class of its own"
-    if gpu.index_of(input) is None or weight.dtype not in _FLOATS:
+    if gpu.index_of(input) is None or dtype not in _FLOATS:
         return "the layer is not in floats on a GPU"
-    if torch.is_autocast_enabled(where := input.device.type) and (
-        torch.get_autocast_dtype(where) != weight.dtype or input.dtype not in _FLOATS
-    ):
-        return "autocast is to another dtype than the weights'"
-    if weight.dtype == torch.float32 and not route.keeps_up_with_tf32 and allows_tf32():
+    if torch.is_autocast_enabled(where := input.device.type):
+        if torch.get_autocast_dtype(where) != dtype or input.dtype not in _FLOATS:
+            return "autocast is to another dtype than the weights'"
+    elif input.dtype != dtype:
+        return "the input is of another dtype than the weights"
+    if dtype == torch.float32 and not route.keeps_up_with_tf32 and allows_tf32():
         return "torch may use TF32, and no artifact does"
     for mode in _function_modes():
         if not type(mode).__module__.startswith("torch."):  # torch's own leave `F.linear` as it is
@@ -104,7 +126,13 @@ def _probe(weight: Tensor, rows: int) -> View:
     return View.dense((rows, weight.shape[1]), dtype_name(weight.dtype))
 
 
-def _reason_to_leave(layer: Any, base: type[Module], kernels: Kernels) -> str | None:
+def _matrix(layer: Any, base: type[Module]) -> Tensor:
+    """Its weight, as (N, K)."""
+    return layer.weight.T if is_conv1d(base) else layer.weight
+
+
+def _reason_to_leave(layer: Any, base: type[Module]) -> str | None:
+    """Whatever the bundle holds."""
     if not is_conv1d(base) and base.forward is not Linear.forward:
         return "its class has a forward of its own"
     if "forward" in vars(layer):
@@ -113,9 +141,10 @@ def _reason_to_leave(layer: Any, base: type[Module], kernels: Kernels) -> str | 
         return "it is parametrized"
     if type(layer.weight) not in _PLAIN:
         return f"its weight is a {type(layer.weight).__name__}, which may compute in its own way"
-    if refusal := kernel_refusal("its weight", layer.weight):
-        return refusal
-    weight = layer.weight.T if is_conv1d(base) else layer.weight
+    return kernel_refusal("its weight", layer.weight)
+
+
+def _reason_unserved(layer: Any, weight: Tensor, kernels: Kernels) -> str | None:
     try:
         for rows in _PROBES:
             if not kernels.find("linear", _probe(weight, rows), weight, layer.bias):
@@ -125,22 +154,57 @@ def _reason_to_leave(layer: Any, base: type[Module], kernels: Kernels) -> str | 
     return None
 
 
-def accelerate(model: Module, kernels: Kernels) -> Acceleration:
+def _take(layer: Any, base: type, kernels: Kernels) -> str | None:
+    """Route a layer with its weight as it is, or say why not."""
+    has_tf32 = False
+    if isinstance(layer, PackedLayer):
+        stored = layer._stored
+        if reason := packable.reason_unserved(layer, form_of(stored.form), stored.data.device, kernels):
+            return reason
+    else:
+        if reason := _reason_to_leave(layer, base) or _reason_unserved(layer, _matrix(layer, base), kernels):
+            return reason
+        weight = _matrix(layer, base)
+        has_tf32 = weight.dtype == torch.float32 and keeps_up_with_tf32(kernels, _probe(weight, 3), weight, layer.bias)
+        layer.__class__ = _accelerated_class(base)
+    vars(layer)["_cubinet"] = _Route(kernels, is_conv1d(base), has_tf32 or kernels.batch_invariant)
+    return None
+
+
+def _pack(layer: Any, base: type, kernels: Kernels) -> str | None:
+    """Or say why not. Nothing holds the original once this returns."""
+    try:
+        if reason := _reason_to_leave(layer, base) or packable.reason_in(layer, _matrix(layer, base), kernels):
+            return reason
+        _packed_class(base).adopt(layer, Stored.of(layer.weight, is_conv1d(base)))
+    except ArgumentError as error:
+        return str(error)
+    return None
+
+
+def accelerate(model: Module, kernels: Kernels, weights: str | None) -> Acceleration:
+    if weights not in (None, FORMAT):
+        raise ArgumentError(f'weights must be None or "{FORMAT}", not {weights!r}; other formats go by pack_weight')
+    reasons_not_to_pack = packable.reasons_in(model) if weights else {}
     taken: list[str] = []
     left: dict[str, str] = {}
+    not_packed: dict[str, str] = {}
+    saved: dict[str, int] = {}  # bytes, by packed layer
     for name, layer in model.named_modules():
         # A layer that was accelerated before, and parametrized since, keeps the class that it has.
         base = vars(type(layer)).get("_cubinet_base", type(layer))
         if not is_linear(base):
             continue
-        if reason := _reason_to_leave(layer, base, kernels):
+        refusal = None
+        if weights and not isinstance(layer, PackedLayer):
+            refusal = reasons_not_to_pack.get(name) or _pack(layer, base, kernels)
+        if reason := _take(layer, base, kernels):
             left[name] = reason
             continue
-        weight: Any = layer.weight.T if is_conv1d(base) else layer.weight
-        bias: Any = layer.bias
-        has_tf32 = weight.dtype == torch.float32 and keeps_up_with_tf32(kernels, _probe(weight, 3), weight, bias)
-        layer.__class__ = _accelerated_class(base)
-        vars(layer)["_cubinet"] = _Route(kernels, is_conv1d(base), has_tf32 or kernels.batch_invariant)
         taken.append(name)
+        if isinstance(layer, PackedLayer):
+            saved[name] = layer.weight.nbytes - layer._stored.data.nbytes
+        elif refusal:
+            not_packed[name] = refusal
     nbytes = split(model, set(taken))
-    return Acceleration(taken, left, nbytes.taken, nbytes.left)
+    return Acceleration(taken, left, nbytes.taken, nbytes.left, [*saved], not_packed, sum(saved.values()))

@@ -44,7 +44,13 @@ def runs(form: Form, device: torch.device) -> Iterator[Run]:
 
 @torch.no_grad()
 def pack(
-    values: Tensor, name: str, scales: Tensor | None, zeros: Tensor | None, *, gated: bool, group_size: int | None
+    values: Tensor,
+    name: str,
+    scales: Tensor | None = None,
+    zeros: Tensor | None = None,
+    *,
+    gated: bool = False,
+    group_size: int | None = None,
 ) -> tuple[Tensor, Form]:
     format, group_size, given = checked(name, Given(values, scales, zeros), group_size, gated=gated)
     form = Form(Packing(name, group_size), tuple(values.shape), gated)

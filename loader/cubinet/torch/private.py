@@ -69,6 +69,10 @@ INSTALL_GUARD = Private("torch._dynamo.guards:install_guard")
 # Counting a model's weights, with none of the hooks that `state_dict` runs.
 SAVE_OWN_STATE = Private("torch.nn:Module._save_to_state_dict")
 
+# A packed layer's `weight`.
+MAKE_WRAPPER = Private("torch:Tensor._make_wrapper_subclass")
+MAP_LEAVES = Private("torch.utils._pytree:tree_map_only")
+
 # The Inductor pass.
 GRAPH_PASS = Private("torch._inductor.custom_graph_pass:CustomGraphPass")
 

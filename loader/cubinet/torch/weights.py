@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from cubinet.torch import private
+from cubinet.torch.packed_layer import PackedLayer
 
 LINEAR = "linear layers"
 EXPERTS = "experts"
@@ -43,26 +44,29 @@ def _kind(name: str, module: nn.Module) -> str:
 
 def _tensors(module: nn.Module) -> list[Tensor]:
     """Its own that a checkpoint holds. Quantized layers often keep their weights in buffers."""
-    state: dict[str, object] = {}
+    state: dict[str, object] = {"weight": module.weight} if isinstance(module, PackedLayer) else {}
     private.SAVE_OWN_STATE()(module, state, prefix="", keep_vars=True)
     return [each for each in state.values() if isinstance(each, Tensor)]
 
 
+def has_memory(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
+
+
 def _identity(tensor: Tensor) -> Hashable:
     """Weights may be tied as one parameter, or as two over the same memory."""
-    has_memory = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
-    return (tensor.device, tensor.data_ptr(), tensor.numel()) if has_memory else id(tensor)
+    return (tensor.device, tensor.data_ptr(), tensor.numel()) if has_memory(tensor) else id(tensor)
 
 
 def weights(model: nn.Module, first: Container[str]) -> Iterator[Weight]:
     """Each once. Of the modules that share one, it goes to one that is named in `first`, or else to a linear layer."""
     modules = dict(model.named_modules())
-    seen = set()
+    seen: dict[Hashable, Tensor] = {}  # holds them, so that no `id` is used again
     for name in sorted(modules, key=lambda name: (name not in first, not is_linear(type(modules[name])))):
         owner = name.partition(".parametrizations.")[0]  # as of a convolution with a normalized weight
         for tensor in _tensors(modules[name]):
             if not nn.parameter.is_lazy(tensor) and _identity(tensor) not in seen:
-                seen.add(_identity(tensor))
+                seen[_identity(tensor)] = tensor
                 yield Weight(name, _kind(owner, modules[owner]), tensor)
 
 
