@@ -36,7 +36,8 @@ def runs(form: Form, device: torch.device) -> Iterator[Run]:
         rows = within_half + place // half % 2 * (n // 2)
     else:
         rows = place.clamp(max=n - 1)
-    by_panel, step = rows.view(-1, PANEL_ROWS), max(1, _WEIGHTS_AT_ONCE // (PANEL_ROWS * k))
+    padded_k = -(-k // CELL_DEPTH) * CELL_DEPTH
+    by_panel, step = rows.view(-1, PANEL_ROWS), max(1, _WEIGHTS_AT_ONCE // (PANEL_ROWS * padded_k))
     for expert in [(each,) for each in range(*experts)] if experts else [()]:
         for first in range(0, len(by_panel), step):
             yield Run(expert, slice(first, first + step), by_panel[first : first + step].flatten())

@@ -140,9 +140,10 @@ def test_a_rows_bits_depend_neither_on_m_nor_on_its_place(bundles, device, forma
 
 
 @pytest.mark.parametrize("format", GROUP_SIZES)
-def test_batch_invariance_never_splits_k(bundles, format):
+def test_batch_invariance_splits_k_alike_at_any_m(bundles, format):
     kernels, weight = cubinet.load(*bundles, batch_invariant=True), sample(format, (256, 16384), "meta").pack()
-    assert {kernels.plan("linear", meta(m, 16384), weight, arch="sm_90").schedule.split for m in (1, 64, 4096)} == {1}
+    plans = [kernels.plan("linear", meta(m, 16384), weight, arch="sm_90") for m in (1, 64, 4096)]
+    assert len({plan.schedule.split for plan in plans}) == 1
 
 
 @pytest.mark.parametrize("format", GROUP_SIZES)

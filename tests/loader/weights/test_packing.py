@@ -152,16 +152,16 @@ class PeakMemory(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "float12"])
-def test_the_extra_memory_does_not_grow_with_the_weight(device, format):
+@pytest.mark.parametrize(("format", "n", "k"), [("mxfp4", 2048, 4096), ("float12", 2048, 4096), ("int4", 2**16, 8)])
+def test_the_extra_memory_does_not_grow_with_the_weight(device, format, n, k):
     def extra(n):
-        row = sample(format, (1, 4096), device).arguments
+        row = sample(format, (1, k), device).arguments
         tensors = {name: each.expand(n, -1) for name, each in row.items() if isinstance(each, torch.Tensor)}
         with PeakMemory(*tensors.values()) as memory:
             weight = cubinet.pack_weight(**row | tensors)
         return memory.peak - weight.nbytes
 
-    assert 0 < extra(4096) < min(1.05 * extra(2048), 128 * 2**20)
+    assert 0 < extra(2 * n) < min(1.05 * extra(n), 128 * 2**20)
 
 
 def test_it_is_copied_and_moved_but_never_saved(device):
