@@ -105,8 +105,11 @@ def setups(case: str, options: argparse.Namespace) -> Iterator[tuple[str, Setup]
         yield "stock", Setup(config, {}, {})
     if format == "fp8-block":
         yield UNWARMED, Setup(config, {}, {"VLLM_DEEP_GEMM_WARMUP": "skip"})
-    plugin = {"additional_config": {"cubinet": {"bundle": options.bundles, "on_miss": "raise"}}}
+    settings = {"bundle": options.bundles, "on_miss": "raise"}
+    plugin = {"additional_config": {"cubinet": settings}}
     yield "cubinet", Setup(config, plugin, {})
+    if format == "bfloat16":
+        yield "float12", Setup(config, {"additional_config": {"cubinet": settings | {"weights": "float12"}}}, {})
     for name, arguments in options.also:
         yield name, Setup(config, plugin | json.loads(arguments), {})
 

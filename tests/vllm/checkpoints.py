@@ -2,11 +2,15 @@
 
 import json
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from safetensors.torch import save_file
 from torch.nn import functional
+
+from tests import quantizers
+from tests.quantizers import Stored
 
 HEAD = 128
 LAYERS = 2
@@ -17,13 +21,6 @@ class Size(NamedTuple):
     hidden: int
     intermediate: int
     vocabulary: int
-
-
-class Stored(NamedTuple):
-    """A layer's tensors by their names, and the weight that they stand for."""
-
-    tensors: dict[str, torch.Tensor]
-    meaning: torch.Tensor
 
 
 class Format(NamedTuple):
@@ -85,6 +82,29 @@ def _compressed(kind, weights, activations):
     }
 
 
+def _weight_only(format, kind, bits, weights):
+    group = {"targets": ["Linear"], "weights": {"num_bits": bits, "type": kind, "symmetric": True} | weights}
+    return _compressed(kind, {}, {}) | {"format": f"{format}-quantized", "config_groups": {"group_0": group}}
+
+
+def _gptq(bits, group_size, desc_act=False):
+    config = {"quant_method": "gptq", "bits": bits, "group_size": group_size, "desc_act": desc_act, "sym": True}
+    return Format(partial(quantizers.gptq, bits=bits, group_size=group_size, act_order=desc_act), config)
+
+
+def _packed(bits, group_size, symmetric=True, actorder=None):
+    weights = {"strategy": "group" if group_size else "channel", "group_size": group_size}
+    weights |= {"symmetric": symmetric, "actorder": actorder}
+    settings = {"bits": bits, "group_size": group_size, "symmetric": symmetric, "act_order": bool(actorder)}
+    return Format(partial(quantizers.compressed, **settings), _weight_only("pack", "int", bits, weights))
+
+
+def _own_tensor_scale(weight):
+    scale = weight.abs().max()[None] / _largest(FP8)
+    values = _rounded(weight, scale, FP8)
+    return Stored({"weight": values, "weight_scale": scale}, values.float() * scale)
+
+
 _ROWS, _TOKENS, _TENSOR = {"strategy": "channel"}, {"strategy": "token", "dynamic": True}, {"strategy": "tensor"}
 _BLOCKS = {"strategy": "block", "block_structure": [128, 128]}
 _GROUPS = {"strategy": "group", "group_size": 128, "dynamic": True}
@@ -100,6 +120,19 @@ FORMATS = {
     "int8-tensor": Format(_by_tensor(torch.int8), _compressed("int", _TENSOR, _TENSOR)),
     "int8-row": Format(_by_rows(torch.int8), _compressed("int", _ROWS, _TOKENS)),
     "int8-zero-points": Format(_by_rows(torch.int8), _compressed("int", _ROWS, _TOKENS | {"symmetric": False})),
+    "gptq": _gptq(4, 128),
+    "gptq-act-order": _gptq(4, 128, desc_act=True),
+    "gptq-int8-row": _gptq(8, -1),
+    "awq": Format(quantizers.awq, {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}),
+    "w4a16": _packed(4, 128),
+    "w4a16-zero-points": _packed(4, 64, symmetric=False),
+    "w4a16-act-order": _packed(4, 32, actorder="group"),
+    "w8a16": _packed(8, 128),
+    "w8a16-zero-points": _packed(8, 128, symmetric=False),
+    "w8a16-fp8-tensor": Format(_own_tensor_scale, _weight_only("float", "float", 8, _TENSOR)),
+    "w8a16-fp8-row": Format(_by_rows(FP8), _weight_only("float", "float", 8, _ROWS)),
+    "w8a16-fp8-block": Format(_by_blocks("weight_scale"), _weight_only("float", "float", 8, _BLOCKS)),
+    "mxfp4": Format(quantizers.mxfp4, _weight_only("mxfp4-pack", "float", 4, {"strategy": "group", "group_size": 32})),
 }
 
 

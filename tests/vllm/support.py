@@ -1,15 +1,30 @@
 """What the plugin's tests share, with and without a GPU."""
 
+import vllm
+
 from cubinet import Kernels
+from cubinet.ops.packed import form_of
+
+HAS_ACT_ORDER = vllm.__version__.startswith("0.26.")  # later releases refuse such checkpoints
 
 
 def loader_of(layer):
     """The open bundles that the layer runs in, or None if it runs in vLLM."""
-    method = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
-    for holder in (method, *getattr(method, "__dict__", {}).values()):
+    method = getattr(layer, "quant_method", None)
+    for holder in (method, *getattr(getattr(layer, "scheme", None) or method, "__dict__", {}).values()):
         if isinstance(kernels := getattr(holder, "kernels", None), Kernels):
             return kernels
     return None
+
+
+def form_in(layer):
+    """That of its packed weight, if it has one."""
+    form = getattr(getattr(layer, "quant_method", None), "form", None)
+    return form and form_of(form)
+
+
+def shape_of(layer):
+    return tuple((form_in(layer) or layer.weight).shape)
 
 
 def operations(model):

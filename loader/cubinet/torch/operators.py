@@ -63,6 +63,11 @@ def _read(call: str) -> _Read:
     return _Read(SPECS[op], options, written, are_floats)
 
 
+def options_of(kernels: str, call: str) -> Any:
+    """The named options that `call` spells."""
+    return _read(call).named_options(kernels)
+
+
 def _is_number(option: object) -> bool:
     """Of the kind that an operator can take. An integer past int64 is spelled instead."""
     if isinstance(option, (torch.SymInt, torch.SymFloat, float)):

@@ -3,7 +3,10 @@
 from typing import Any, NamedTuple
 
 from cubinet.format import toml
+from cubinet.format.view import View
+from cubinet.ops.linear.layer import layer_workload
 from cubinet.ops.methods import spec_named, workload_call
+from cubinet.ops.packed import Form
 from cubinet.ops.workload import Workload
 from cubinet.runtime.kernels import Kernels
 
@@ -19,6 +22,12 @@ def manifest(misses: list[Miss]) -> str | None:
     """One line of TOML that serves all of them that can be served."""
     entries = {toml.value(miss.entry): miss.entry for miss in misses if miss.entry}
     return toml.pair("gemm", [*entries.values()]) if entries else None
+
+
+def packed_workload(form: Form, dtype: str) -> Workload:
+    """`linear` on such a weight, with activations of that dtype."""
+    workload, _ = layer_workload("linear", {"x": View.dense(form.shape[-1:], dtype)}, form)
+    return workload
 
 
 class Coverage:

@@ -34,11 +34,11 @@ class CubinetEmbeddingMethod(_Served, UnquantizedEmbeddingMethod):
 
 
 # By exact class: a subclass computes something of its own.
-_METHODS = {UnquantizedLinearMethod: CubinetLinearMethod, UnquantizedEmbeddingMethod: CubinetEmbeddingMethod}
+METHODS = {UnquantizedLinearMethod: CubinetLinearMethod, UnquantizedEmbeddingMethod: CubinetEmbeddingMethod}
 
 
 def offer(layer: Layer) -> Offer | Miss | None:
-    if (method := _METHODS.get(type(layer.quant_method))) is None:
+    if (method := METHODS.get(type(layer.quant_method))) is None:
         return None
     weight = layer.weight
     if weight.dtype not in (torch.bfloat16, torch.float16):

@@ -8,6 +8,7 @@ from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.nn import Module
 from vllm import envs
 from vllm.config import VllmConfig, set_current_vllm_config
@@ -16,11 +17,12 @@ from vllm.model_executor import model_loader
 from vllm.model_executor.model_loader import base_loader
 
 from cubinet.errors import ArgumentError, NoKernelError
+from cubinet.format.dtypes import dtype_name
 from cubinet.format.schema import sha256
 from cubinet.loading import load
 from cubinet.runtime.kernels import Kernels
 from cubinet.runtime.names import parsed
-from cubinet.vllm import fusion
+from cubinet.vllm import fusion, reloading
 from cubinet.vllm.coverage import Coverage
 from cubinet.vllm.model import take_layers
 from cubinet.vllm.options import is_asked_for, options_of
@@ -32,7 +34,9 @@ def prepare(config: VllmConfig) -> None:
     """Refuse now what can be refused without a GPU."""
     _open(config)
     _check_load_format(config.load_config.load_format)
+    _check_dtype(config)
     _watch_new_models()
+    reloading.keep_layerwise()
 
 
 def _open(config: VllmConfig) -> Kernels:
@@ -43,6 +47,14 @@ def _check_load_format(name: str) -> None:
     loader = model_loader._LOAD_FORMAT_TO_MODEL_LOADER.get(name, base_loader.BaseModelLoader)
     if loader.load_model is not base_loader.BaseModelLoader.load_model:
         raise ArgumentError(f"Cubinet cannot go with --load-format {name}, which builds the model in its own way")
+
+
+def _check_dtype(config: VllmConfig) -> None:
+    if options_of(config).weights and config.model_config and config.model_config.dtype != torch.bfloat16:
+        raise ArgumentError(
+            f'"weights": "float12" packs bfloat16, and this model runs in {dtype_name(config.model_config.dtype)}; '
+            'take "weights" out, or pass --dtype bfloat16'
+        )
 
 
 @cache
@@ -73,7 +85,7 @@ def _cache_key(config: VllmConfig, kernels: Kernels) -> str:
 def _take(model: Module, config: VllmConfig, kernels: Kernels) -> None:
     coverage = Coverage(kernels, config.scheduler_config.max_num_batched_tokens)
     with set_current_vllm_config(config):
-        outcome = take_layers(model, config.model_config, coverage)
+        outcome = take_layers(model, config, coverage)
     if outcome.left and options_of(config).on_miss == "raise":
         raise NoKernelError(f'on_miss is "raise", and some layers would stay with vLLM. {outcome}')
     kernels.preload()

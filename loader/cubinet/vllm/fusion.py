@@ -17,11 +17,13 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from cubinet.format.dtypes import dtype_name
+from cubinet.ops.linear.spec import LinearOptions
 from cubinet.ops.methods import passed_by
+from cubinet.ops.packed import Form, Packed
 from cubinet.ops.workload import Activation, Workload
 from cubinet.runtime.kernels import Kernels, launcher_named
 from cubinet.torch import operators, private
-from cubinet.vllm.coverage import Coverage, manifest
+from cubinet.vllm.coverage import Coverage, manifest, packed_workload
 
 _logger = init_logger("vllm.cubinet")
 _gelu_tanh = partial(functional.gelu, approximate="tanh")
@@ -67,6 +69,20 @@ class _Linear(NamedTuple):
     result: Node  # the same, or its only user if that just regroups the tokens
     kernels: Kernels
     operands: list[Node]  # x, the weight, and the bias if there is one
+    form: Form | None  # of a packed weight
+
+    def workload(self) -> Workload:
+        x, weight, *bias = (operand.meta["val"] for operand in self.operands)
+        dtype = dtype_name(x.dtype)
+        workload = packed_workload(self.form, dtype) if self.form else Workload("linear", dtype, tuple(weight.shape))
+        return workload._replace(bias=bool(bias))
+
+    def arguments(self, op: str, **options: object) -> tuple[Any, ...]:
+        """Of the graph operator, for this call on the same operands."""
+        x, weight, *bias = self.operands
+        passed = passed_by(op, (x, Packed(weight, str(self.form)) if self.form else weight, *bias), options)
+        name = self.kernels.name
+        return name, operators.spell(name, op, passed.options).call, [*passed.tensors], [], []
 
 
 class FusionPass(InductorPass):
@@ -86,12 +102,11 @@ class FusionPass(InductorPass):
                 self._fuse(layer)
 
     def _fuse(self, layer: _Linear) -> None:
-        _, weight, *bias = (operand.meta["val"] for operand in layer.operands)
-        may_be_gated = not bias and weight.shape[0] % 2 == 0
+        plain = layer.workload()
+        may_be_gated = not plain.bias and (layer.form.gated if layer.form else plain.shape[0] % 2 == 0)
         for fusion in [*_GATES, *_ACTIVATIONS] if may_be_gated else _ACTIVATIONS:
             if match := _match(layer.result, fusion.function):
-                workload = Workload(fusion.op, dtype_name(weight.dtype), tuple(weight.shape))
-                workload = workload._replace(activation=fusion.activation, bias=bool(bias))
+                workload = plain._replace(op=fusion.op, activation=fusion.activation)
                 if miss := Coverage(layer.kernels, self.most_tokens).miss(workload):
                     _logger.info_once(
                         "Cubinet would fuse %s with this manifest: %s", fusion.activation, manifest([miss])
@@ -109,12 +124,6 @@ def install(config: VllmConfig, key: str) -> None:
     settings[current_platform.pass_key] = FusionPass(key, config.scheduler_config.max_num_batched_tokens, earlier)
 
 
-def _arguments(kernels: Kernels, op: str, *operands: Node, **options: object) -> tuple[Any, ...]:
-    """Of the graph operator, for this call."""
-    passed = passed_by(op, operands, options)
-    return kernels.name, operators.spell(kernels.name, op, passed.options).call, [*passed.tensors], [], []
-
-
 def _plain_linear(node: Node) -> _Linear | None:
     args: Any = node.args
     name, call, tensors, *_ = args
@@ -122,9 +131,11 @@ def _plain_linear(node: Node) -> _Linear | None:
     kernels = launcher_named(name)
     if not isinstance(kernels, Kernels) or len(operands) not in (2, 3):
         return None
-    _, plain_call, plain_tensors, *_ = _arguments(kernels, "linear", *operands)
-    is_plain = call == plain_call and [*tensors] == plain_tensors
-    return _Linear(node, _regrouped(node), kernels, operands) if is_plain else None
+    if not isinstance(options := operators.options_of(name, call), LinearOptions):
+        return None
+    layer = _Linear(node, _regrouped(node), kernels, operands, options.form)
+    _, plain_call, plain_tensors, *_ = layer.arguments("linear")
+    return layer if call == plain_call and [*tensors] == plain_tensors else None
 
 
 def _regrouped(node: Node) -> Node:
@@ -159,7 +170,7 @@ def _replace(layer: _Linear, match: Any, fusion: _Fusion) -> None:
     """The layer's nodes stay where they are, and now give what the match did."""
     last = match.output_node()
     width = last.meta["val"].shape[-1]
-    layer.node.args = _arguments(layer.kernels, fusion.op, *layer.operands, activation=fusion.activation)
+    layer.node.args = layer.arguments(fusion.op, activation=fusion.activation)
     if layer.result is not layer.node:
         shape: Any = layer.result.args[1]
         layer.result.update_arg(1, [*shape[:-1], width])

@@ -4,18 +4,19 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from torch.nn import Module, Parameter
-from vllm.config import ModelConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from cubinet.runtime.layers import share, size
 from cubinet.torch import gpu
-from cubinet.vllm import dense, scaled
+from cubinet.vllm import dense, float12, scaled, weight_only
 from cubinet.vllm.coverage import Coverage, Miss, manifest
 from cubinet.vllm.layers import Kind, Layer, Offer, method_of
+from cubinet.vllm.options import options_of
 
-KINDS: tuple[Kind, ...] = (dense.offer, scaled.offer)
+KINDS: tuple[Kind, ...] = (dense.offer, scaled.offer, weight_only.offer)
 
 
 class Outcome(NamedTuple):
@@ -39,14 +40,15 @@ class Outcome(NamedTuple):
         return " ".join(sentences)
 
 
-def take_layers(model: Module, config: ModelConfig, coverage: Coverage) -> Outcome:
+def take_layers(model: Module, config: VllmConfig, coverage: Coverage) -> Outcome:
     """Call it before the weights are loaded: vLLM then lays them out for whichever kernel a layer has."""
     lookups = _lookup_tables(model)
+    kinds = (float12.kind(model, config), *KINDS) if options_of(config).weights else KINDS
     taken, left = {}, {}
     for name, layer in _layers(model):
         if layer in lookups:
             continue
-        if miss := _take(layer, config, coverage):
+        if miss := _take(layer, kinds, config.model_config, coverage):
             left[name] = miss
         else:
             taken[name] = layer
@@ -75,12 +77,12 @@ def _lookup_tables(model: Module) -> set[Module]:
     }
 
 
-def _take(layer: Layer, config: ModelConfig, coverage: Coverage) -> Miss | None:
+def _take(layer: Layer, kinds: Iterable[Kind], config: ModelConfig, coverage: Coverage) -> Miss | None:
     if any(map(_is_offloaded, layer.parameters(recurse=False))):
         return Miss("their weights are offloaded")
     if isinstance(layer, VocabParallelEmbedding) and config.head_dtype != config.dtype:
         return Miss("vLLM multiplies a head of another dtype itself")
-    offer = _offer(layer)
+    offer = _offer(layer, kinds)
     if isinstance(offer, Miss):
         return offer
     for workload in offer.workloads:
@@ -90,8 +92,8 @@ def _take(layer: Layer, config: ModelConfig, coverage: Coverage) -> Miss | None:
     return None
 
 
-def _offer(layer: Layer) -> Offer | Miss:
-    for kind in KINDS:
+def _offer(layer: Layer, kinds: Iterable[Kind]) -> Offer | Miss:
+    for kind in kinds:
         if offer := kind(layer):
             return offer
     return Miss(f"the plugin cannot replace the kernel of their {type(method_of(layer)).__name__}")

@@ -10,13 +10,17 @@ from cubinet.errors import ArgumentError, BundleError
 from cubinet.loading import package_folder
 
 _KEY = "cubinet"
-_USAGE = '{"cubinet": {"bundle": "DIR_OR_PACKAGE"}}, where "bundle" may be a list, and "on_miss" "vllm" or "raise"'
+_USAGE = (
+    '{"cubinet": {"bundle": "DIR_OR_PACKAGE"}}, where "bundle" may be a list, "on_miss" "vllm" or "raise", '
+    'and "weights" "float12"'
+)
 _Name = Annotated[str, msgspec.Meta(min_length=1)]
 
 
 class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     bundle: _Name | Annotated[list[_Name], msgspec.Meta(min_length=1)]
     on_miss: Literal["vllm", "raise"] = "vllm"
+    weights: Literal["float12"] | None = None
 
     def folders(self) -> list[str]:
         return [_folder(name) for name in ([self.bundle] if isinstance(self.bundle, str) else self.bundle)]

@@ -10,12 +10,13 @@ _KERNELS = "vllm.model_executor.kernels.linear"
 
 
 class Release(NamedTuple):
-    """Where it keeps the classes of its 8-bit kernels."""
+    """Where it keeps the classes of its 8-bit kernels, and its way of reloading weights in place."""
 
     fp8: str
     int8: str
     block_fp8: str
     any_block_fp8: str
+    direct_reload: str | None = None
 
 
 _RELEASES = {
@@ -30,6 +31,7 @@ _RELEASES = {
         int8=f"{_KERNELS}.int8.cutlass.CutlassInt8LinearKernel",
         block_fp8=f"{_KERNELS}.fp8.cutlass.CutlassFp8BlockLinearKernel",
         any_block_fp8=f"{_KERNELS}.fp8.block_base.Fp8BlockLinearKernel",
+        direct_reload="vllm.model_executor.model_loader.reload.direct",
     ),
 }
 

@@ -23,7 +23,7 @@ def emulator(monkeypatch):
 
 @pytest.fixture(scope="session")
 def bundle(tmp_path_factory):
-    manifests = MANIFESTS / "default.toml", MANIFESTS / "quantized.toml"
+    manifests = (MANIFESTS / f"{name}.toml" for name in ("default", "quantized", "packed"))
     return str(synthetic_bundle(tmp_path_factory.mktemp("bundle"), *manifests))
 
 

@@ -53,6 +53,29 @@ def taken(model):
     return [name for name, layer in model.named_modules() if loader_of(layer)]
 
 
+def reload_weights(model, config):
+    """In the way that the release would choose."""
+    weights = get_model_loader(config.load_config).get_all_weights(config.model_config, model)
+    with set_current_vllm_config(config):
+        if hasattr(reload, "start_reload"):
+            reload.start_reload(model)
+            model.load_weights(weights)
+            reload.finish_reload(model, config.model_config, torch.device("cpu"))
+        else:
+            reload.initialize_layerwise_reload(model)
+            model.load_weights(weights)
+            reload.finalize_layerwise_reload(model, config.model_config)
+
+
+def adapted(model, config, adapter):
+    with set_current_vllm_config(config):
+        manager = LRUCacheWorkerLoRAManager(config, torch.device("cpu"), model.embedding_modules)
+        model = manager.create_lora_manager(model, config)
+        mapping = LoRAMapping([1] * len(TOKENS), [1] * len(TOKENS), is_prefill=True)
+        manager.set_active_adapters({LoRARequest("adapter", 1, str(adapter))}, mapping)
+    return model
+
+
 @pytest.mark.parametrize("has_bias", [False, True], ids=["plain", "bias"])
 @pytest.mark.parametrize("format", ERRORS)
 def test_each_format_runs_in_cubinet_and_matches_float32(format, has_bias, options, emulator, said, tmp_path):
@@ -112,10 +135,7 @@ def test_reloaded_weights_are_used_from_the_same_addresses(format, options, emul
     worker.log_probabilities(model, config)
 
     weights = checkpoints.write(tmp_path, format, SIZE, seed=1)
-    with set_current_vllm_config(config):
-        reload.initialize_layerwise_reload(model)
-        model.load_weights(get_model_loader(config.load_config).get_all_weights(config.model_config, model))
-        reload.finalize_layerwise_reload(model, config.model_config)
+    reload_weights(model, config)
     assert error(model, config, weights) < ERRORS[format]
     assert len(emulator.launched) == 2 * LAYERS
     assert sorted(weight.data_ptr() for weight in model.parameters()) == sorted(addresses)
@@ -186,14 +206,10 @@ def test_blocks_of_another_size_are_left(bundle, said, tmp_path):
 @pytest.mark.parametrize("format", ["bfloat16", "fp8-row"])
 def test_an_adapter_adds_to_what_cubinet_computes(format, options, emulator, tmp_path):
     weights = checkpoints.write(tmp_path, format, SIZE)
-    adapted = checkpoints.write_adapter(tmp_path / "adapter", SIZE, weights)
+    merged = checkpoints.write_adapter(tmp_path / "adapter", SIZE, weights)
     model, config = started(tmp_path, options, enable_lora=True, max_lora_rank=8)
-    with set_current_vllm_config(config):
-        manager = LRUCacheWorkerLoRAManager(config, torch.device("cpu"), model.embedding_modules)
-        model = manager.create_lora_manager(model, config)
-        mapping = LoRAMapping([1] * len(TOKENS), [1] * len(TOKENS), is_prefill=True)
-        manager.set_active_adapters({LoRARequest("adapter", 1, str(tmp_path / "adapter"))}, mapping)
-    assert error(model, config, adapted) < 2 * ERRORS[format] < error(model, config, weights)
+    model = adapted(model, config, tmp_path / "adapter")
+    assert error(model, config, merged) < 2 * ERRORS[format] < error(model, config, weights)
     assert len(emulator.launched) == 2 * LAYERS
 
 

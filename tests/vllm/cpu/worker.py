@@ -21,7 +21,7 @@ from cubinet.vllm import plugin
 from tests.emulator import Emulator
 from tests.vllm import checkpoints
 from tests.vllm.cpu import kernels  # noqa: F401  (it defines operators)
-from tests.vllm.support import loader_of
+from tests.vllm.support import loader_of, shape_of
 
 MOST_TOKENS = 64
 SIZE = checkpoints.Size(hidden=512, intermediate=768, vocabulary=1000)
@@ -85,7 +85,7 @@ def _run(folder, meeting_place, rank=0, **arguments):
     model = load(config)
     return {
         "log_probabilities": [log_probabilities(model, config, TOKENS[:count]) for count in (len(TOKENS), 1)],
-        "shapes": [tuple(layer.weight.shape) for layer in model.modules() if loader_of(layer)],
+        "shapes": [shape_of(layer) for layer in model.modules() if loader_of(layer)],
         "epilogues": [artifact.epilogue and artifact.epilogue.name for artifact in emulator.launched],
         "compiled_graphs": compilation_counter.num_compiled_artifacts_saved,
     }

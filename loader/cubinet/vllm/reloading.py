@@ -1,0 +1,40 @@
+"""Keeps vLLM's reloading of weights right for packed layers."""
+
+from functools import cache
+from importlib import import_module
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+
+from cubinet.vllm import releases
+from cubinet.vllm.layers import Layer
+from cubinet.vllm.packed import CubinetPackedMethod
+
+
+@cache
+def keep_layerwise() -> None:
+    """A direct reload writes a checkpoint over the weights in memory, where a packed one has no room for it."""
+    if (name := releases.installed().direct_reload) is None:
+        return
+    direct = import_module(name)
+    refusal = direct._module_refusal
+
+    def refusal_of_packed(model: Module) -> str | None:
+        methods = (getattr(module, "quant_method", None) for module in model.modules())
+        is_packed = any(isinstance(method, CubinetPackedMethod) for method in methods)
+        return "Cubinet's packed weights" if is_packed else refusal(model)
+
+    vars(direct)["_module_refusal"] = refusal_of_packed
+
+
+def expect_from_each_part(layer: Layer, tensor: Tensor) -> None:
+    """Have a reload count this tensor once for each of the layers that were merged, since each of them brings it.
+
+    vLLM processes a layer once it has been sent as many elements as it holds, and ignores what comes after that.
+    """
+    repeats = len(getattr(layer, "output_partition_sizes", [0])) - 1
+    layer.register_buffer("cubinet_repeats", torch.empty(repeats * tensor.numel(), device="meta"), persistent=False)
+    record_metadata_for_reloading(layer)
+    del layer.cubinet_repeats
