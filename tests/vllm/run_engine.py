@@ -9,7 +9,7 @@ from vllm import LLM, SamplingParams
 from vllm.compilation.counter import compilation_counter
 from vllm.lora.request import LoRARequest
 
-from tests.vllm.support import loader_of, operations
+from tests.vllm.support import form_in, loader_of, operations
 
 LENGTHS = (2, 7, 33, 130, 257)
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, detokenize=False, logprobs=20, prompt_logprobs=5)
@@ -22,6 +22,8 @@ class Probe:
         model = self.get_model()
         return {
             "taken": sum(loader_of(layer) is not None for layer in model.modules()),
+            "packed": [form.packing.format for layer in model.modules() if (form := form_in(layer))],
+            "weight_bytes": sum(weight.nbytes for weight in model.parameters()),
             "operations": sorted(operations(model)),
             "compiled_graphs": compilation_counter.num_compiled_artifacts_saved,
             "cuda_graphs": compilation_counter.num_cudagraph_captured,

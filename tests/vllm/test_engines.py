@@ -15,7 +15,7 @@ from benchmarks.engine_process import compiled_gemms, isolated
 from tests.conftest import NO_GPU
 from tests.gpu.support import DEFAULT, EXTRA, ROOT
 from tests.vllm import checkpoints
-from tests.vllm.support import distance
+from tests.vllm.support import HAS_ACT_ORDER, distance
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason=NO_GPU)]
 
@@ -26,6 +26,9 @@ INVARIANT = ("bfloat16", "fp8-row")
 TAKEN = 4 * checkpoints.LAYERS + 1
 PLUGIN = {"additional_config": {"cubinet": {"bundle": [str(DEFAULT), str(EXTRA)], "on_miss": "raise"}}}
 EAGER = PLUGIN | {"enforce_eager": True}
+FLOAT12 = {"additional_config": {"cubinet": PLUGIN["additional_config"]["cubinet"] | {"weights": "float12"}}}
+GPTQ = "gptq-act-order" if HAS_ACT_ORDER else "gptq"
+EAGER_INT4 = ("awq", "w4a16")
 TIMEOUT = 240  # seconds for one engine
 MARGIN = 1.15  # two runs that are as accurate differ by this much, since they round differently
 
@@ -105,6 +108,8 @@ def engines(tmp_path_factory):
         # These two run one after the other, so they go first.
         engines.start("child", "bfloat16", PLUGIN, environment={"VLLM_ENABLE_V1_MULTIPROCESSING": "1"})
         engines.start("cached", "bfloat16", PLUGIN, after="child")
+        int4 = [pool.submit(engines.write, format, format) for format in (GPTQ, *EAGER_INT4)]
+        other_gptq = pool.submit(engines.write, f"other-{GPTQ}", GPTQ, seed=1)
         for format in FORMATS:
             if format not in engines.weights:
                 engines.write(format, format)
@@ -112,6 +117,10 @@ def engines(tmp_path_factory):
             engines.start(format, format, PLUGIN, reload=reload)
             # CUTLASS starts sooner than DeepGEMM, and is the more accurate, since it does not requantise.
             engines.start(f"stock-{format}", format, {}, environment={"VLLM_USE_DEEP_GEMM": "0"})
+        engines.start("float12", "bfloat16", FLOAT12)
+        for written in int4:
+            written.result()
+        engines.start(GPTQ, GPTQ, PLUGIN, reload=other_gptq.result())
         engines.start("eager", "fp8-block", EAGER)
         for format, arguments in zip(INVARIANT, (PLUGIN, EAGER), strict=True):
             invariant = {"VLLM_BATCH_INVARIANT": "1"}
@@ -119,6 +128,8 @@ def engines(tmp_path_factory):
         adapter = engines.folder / "adapter"
         engines.weights["adapted"] = checkpoints.write_adapter(adapter, SIZE, engines.weights["bfloat16"])
         engines.start("lora", "bfloat16", EAGER | {"enable_lora": True, "max_lora_rank": 8}, adapter=str(adapter))
+        for format in EAGER_INT4:
+            engines.start(format, format, EAGER)
         yield engines
 
 
@@ -134,8 +145,28 @@ def test_an_engine_that_does_not_ask_is_left_alone(engines, format):
     assert engines[f"stock-{format}"]["taken"] == 0
 
 
-def test_the_gate_is_fused(engines):
-    assert "gated_linear" in engines["bfloat16"]["operations"]
+@pytest.mark.parametrize("name", ["bfloat16", "float12", GPTQ])
+def test_the_gate_is_fused(engines, name):
+    assert "gated_linear" in engines[name]["operations"]
+
+
+def test_float12(engines):
+    engines.assert_as_close_as_stock("float12", "bfloat16")
+    assert engines["float12"]["packed"] == ["float12"] * TAKEN
+    assert engines["float12"]["cuda_graphs"] > 0
+    assert engines["float12"]["weight_bytes"] < 0.82 * engines["bfloat16"]["weight_bytes"]
+
+
+@pytest.mark.parametrize("format", [GPTQ, *EAGER_INT4])
+def test_int4(engines, format):
+    """Its weights are exact, so against what they stand for it errs as a bfloat16 engine does against its own."""
+    engines.assert_as_close_as_stock(format, "bfloat16", weights=format, margin=1.5)
+    assert engines[format]["packed"] == ["int4"] * (TAKEN - 1)
+
+
+def test_reloaded_weights_are_packed_for_the_captured_graphs(engines):
+    engines.assert_as_close_as_stock(GPTQ, "bfloat16", step="reloaded", weights=f"other-{GPTQ}", margin=1.5)
+    assert engines[GPTQ]["cuda_graphs"] > 0
 
 
 @pytest.mark.parametrize("name", ["fp8-block", "eager"])

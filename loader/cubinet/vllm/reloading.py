@@ -1,10 +1,10 @@
 """Keeps vLLM's reloading of weights right for packed layers."""
 
+from collections.abc import Container
 from functools import cache
 from importlib import import_module
 
 import torch
-from torch import Tensor
 from torch.nn import Module
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
@@ -29,12 +29,13 @@ def keep_layerwise() -> None:
     vars(direct)["_module_refusal"] = refusal_of_packed
 
 
-def expect_from_each_part(layer: Layer, tensor: Tensor) -> None:
-    """Have a reload count this tensor once for each of the layers that were merged, since each of them brings it.
+def expect_from_each_part(layer: Layer, names: Container[str]) -> None:
+    """Have a reload count these tensors once for each of the layers that were merged, since each of them brings them.
 
     vLLM processes a layer once it has been sent as many elements as it holds, and ignores what comes after that.
     """
     repeats = len(getattr(layer, "output_partition_sizes", [0])) - 1
-    layer.register_buffer("cubinet_repeats", torch.empty(repeats * tensor.numel(), device="meta"), persistent=False)
+    count = sum(each.numel() for name, each in layer.named_parameters(recurse=False) if name in names)
+    layer.register_buffer("cubinet_repeats", torch.empty(repeats * count, device="meta"), persistent=False)
     record_metadata_for_reloading(layer)
     del layer.cubinet_repeats

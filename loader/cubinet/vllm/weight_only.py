@@ -116,9 +116,7 @@ def offer(layer: Layer) -> Offer | Miss | None:
         found.take(kernels)
         if get_current_vllm_config().load_config.load_format == "dummy":
             _make_valid(layer, method)
-        for name in _GROUP_INDICES:
-            if hasattr(layer, name):
-                reloading.expect_from_each_part(layer, getattr(layer, name))
+        reloading.expect_from_each_part(layer, (*_GROUP_INDICES, "weight_shape"))
 
     return Offer(found.workloads, take)
 

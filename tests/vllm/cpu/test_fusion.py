@@ -32,9 +32,10 @@ def chunks(y):
     return functional.silu(gate) * up
 
 
-def fused(kernels, after, *, has_bias=False, earlier=None):
+def fused(kernels, after, *, has_bias=False, earlier=None, pack=None):
     """The calls of Cubinet in `after(linear(x))` once the pass has run. The graph must give what it gave before."""
     weight, bias = (0.1 * torch.randn(shape, dtype=torch.bfloat16) for shape in ((WIDTH, 256), (WIDTH,)))
+    weight = pack(weight) if pack else weight
     graphs = []
 
     def run_pass(graph):
@@ -55,7 +56,8 @@ def fused(kernels, after, *, has_bias=False, earlier=None):
 
     (graph,) = graphs
     x = torch.randn(10, 256, dtype=torch.bfloat16)
-    by_shape = {(2, "tokens"): x, (2, WIDTH): weight, (1, WIDTH): bias}
+    stored = weight.data
+    by_shape = {(2, "tokens"): x, (stored.dim(), len(stored)): stored, (1, WIDTH): bias}
     inputs = []
     for value in (node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")):
         if isinstance(value, torch.Tensor):
@@ -113,6 +115,13 @@ def test_anything_else_is_left_alone(after, kernels):
 def test_a_bias_goes_with_an_activation_but_not_with_a_gate(kernels):
     assert fused(kernels, functional.gelu, has_bias=True) == ("linear", "gelu")
     assert fused(kernels, chunks, has_bias=True) == ("linear", None)
+
+
+def test_a_packed_weight_takes_a_gate_only_if_it_was_packed_for_one(kernels):
+    plain, gated = (partial(cubinet.pack_weight, format="float12", gated=each) for each in (False, True))
+    assert fused(kernels, chunks, pack=gated) == ("gated_linear", "silu")
+    assert fused(kernels, chunks, pack=plain) == ("linear", None)
+    assert fused(kernels, functional.gelu, has_bias=True, pack=gated) == ("linear", "gelu")
 
 
 def test_nothing_is_fused_that_the_bundle_lacks(tmp_path):

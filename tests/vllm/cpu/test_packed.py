@@ -13,6 +13,7 @@ from vllm.model_executor.model_loader import base_loader
 
 import cubinet
 from benchmarks.engine import CATALOG
+from cubinet.vllm import weight_only
 from tests.support import MANIFESTS, synthetic_bundle, write
 from tests.vllm import checkpoints
 from tests.vllm.cpu import worker
@@ -141,6 +142,16 @@ def test_8_bits_with_zero_points_are_left(bundle, said, tmp_path):
     checkpoints.write(tmp_path, "w8a16-zero-points", SIZE)
     assert taken(only_made(tmp_path, {"bundle": bundle})) == ["lm_head"]
     assert "must be symmetric" in said[0] and "manifest" not in said[0]
+
+
+@pytest.mark.skipif(not HAS_ACT_ORDER, reason="vLLM refuses act-order")
+@pytest.mark.parametrize("format", ["gptq-act-order", "w4a16-act-order"])
+def test_act_order_is_left_where_ranks_share_the_columns(format, tmp_path):
+    checkpoints.write(tmp_path, format, SIZE)
+    layer = only_made(tmp_path, None).get_submodule("model.layers.0.mlp.down_proj")
+    assert weight_only.offer(layer).workloads
+    layer.input_size *= 2
+    assert "uneven groups" in weight_only.offer(layer).reason
 
 
 def test_the_logged_manifest_serves_packed_layers(said, tmp_path):

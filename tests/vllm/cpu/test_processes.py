@@ -13,7 +13,9 @@ from tests.support import ROOT
 from tests.vllm import checkpoints
 from tests.vllm.cpu.test_layers import ERRORS, LAYERS
 from tests.vllm.cpu.worker import SIZE, TOKENS
-from tests.vllm.support import distance
+from tests.vllm.support import HAS_ACT_ORDER, distance
+
+GPTQ = "gptq-act-order" if HAS_ACT_ORDER else "gptq"
 
 
 def run(folder, name, **job):
@@ -32,11 +34,12 @@ def run(folder, name, **job):
 def assert_close(result, weights, format):
     expected = checkpoints.log_probabilities(weights, TOKENS)
     every, first = result["log_probabilities"]
-    assert distance(every, expected) < ERRORS[format]
-    assert distance(first, expected[:1]) < 3 * ERRORS[format]
+    allowed = ERRORS.get(format, ERRORS["bfloat16"])  # packed weights are exact
+    assert distance(every, expected) < allowed
+    assert distance(first, expected[:1]) < 3 * allowed
 
 
-@pytest.mark.parametrize("format", ["bfloat16", "fp8-block"])
+@pytest.mark.parametrize("format", ["bfloat16", "fp8-block", "awq"])
 def test_two_ranks_each_run_their_shards(format, options, tmp_path):
     weights = checkpoints.write(tmp_path, format, SIZE, attention_bias=True, mlp_bias=True)
     # The test starts the ranks itself. Naming an executor keeps vLLM from counting GPUs.
@@ -50,7 +53,9 @@ def test_two_ranks_each_run_their_shards(format, options, tmp_path):
         assert {(256, 512), (512, 256)} & set(result["shapes"])  # a half of the attention's output projection
 
 
-@pytest.mark.parametrize(("format", "gates"), [("bfloat16", checkpoints.LAYERS), ("fp8-block", 0)])
+@pytest.mark.parametrize(
+    ("format", "gates"), [("bfloat16", checkpoints.LAYERS), ("fp8-block", 0), (GPTQ, checkpoints.LAYERS)]
+)
 def test_a_compiled_model_runs_from_the_cache_in_a_new_process(format, gates, options, tmp_path):
     # vLLM 0.36 runs a Llama through transformers, and caches no such model.
     weights = checkpoints.write(tmp_path, format, SIZE, architectures=["MistralForCausalLM"])
