@@ -13,7 +13,7 @@ from cubinet_aot.disk import write_file
 from cubinet_aot.manifest import workload
 from cubinet_aot.models import checkpoint as checkpoints
 from cubinet_aot.models import manifest
-from cubinet_aot.models.request import Layers, Request
+from cubinet_aot.models.request import Layers, Request, Weights
 
 
 def _check_output(file: Path, config_file: Path, force: bool) -> None:
@@ -34,6 +34,7 @@ def init(
     arch: Annotated[list[str] | None, Option(help="A device to build for. Default: sm_90.")] = None,
     dtype: Annotated[str | None, Option(help="The dtype that the model runs in. Default: the checkpoint's.")] = None,
     layers: Annotated[Layers, Option(help="Fused as in vLLM, or separate as in transformers.")] = Layers.both,
+    weights: Annotated[Weights | None, Option(help="Also serve bfloat16 layers packed in this format.")] = None,
     max_m: Annotated[int, Option(min=1, max=MAX_EXTENT, help="The most tokens in one step.")] = 8192,
     force: Annotated[bool, Option("--force", help="Replace the manifest if it exists.")] = False,
     json: Json = False,
@@ -46,7 +47,7 @@ def init(
         from cubinet_aot.models.model import read  # takes seconds, which no other command and no typing error should
     except ModuleNotFoundError as error:
         raise cubinet.Error(f"init needs {error.name}; install cubinet[models]") from error
-    model = read(checkpoint, Request(tp, targets, dtype, layers, max_m))
+    model = read(checkpoint, Request(tp, targets, dtype, layers, max_m, weights))
 
     findings = [*model.shares.lines(), *(f"note: {note}" for note in model.notes)]
     title = f"The linear layers of {model.title}. A shape is [N, K] on each GPU, and M counts tokens."

@@ -3,6 +3,7 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
+from cubinet.format.schema import Packing
 from cubinet.ops.workload import Activation
 
 
@@ -27,12 +28,16 @@ class Rows(NamedTuple):
 
 
 class Scheme(NamedTuple):
-    """How a layer is quantized. `dtype` and `scaling` are those of `scaled_gemm`, where that serves it."""
+    """How a layer is quantized. `dtype` and `scaling` are for `scaled_gemm`, and `packing` for a packed weight."""
 
     label: str
     bits: int
     dtype: str | None = None
     scaling: str = "row"
+    packing: Packing | None = None
+
+
+FLOAT12 = Scheme("float12", 12, packing=Packing("float12", None))
 
 
 class Layer(NamedTuple):

@@ -34,7 +34,7 @@ def _gemm(advised: Keys, target: str) -> Keys:
         # Such layers are few and small, so the one artifact that takes any strides serves them all.
         keys = {key: value for key, value in keys.items() if not key.endswith("_layout")} | {"alignment": 1}
     # One set of artifacts serves bias, activation and residual. A set with none of them is built only for its speed.
-    stays_plain = "epilogue" not in keys and itemsize == 2 and "alignment" not in keys
+    stays_plain = "epilogue" not in keys and itemsize == 2 and not keys.keys() & {"alignment", "weights"}
     if "scaling" not in keys and keys.get("epilogue", "none") in LINEAR_EPILOGUES and not stays_plain:
         keys["epilogue"] = "linear"
 
@@ -53,6 +53,8 @@ def _gemm(advised: Keys, target: str) -> Keys:
 
 def _gemm_table(keys: Keys, target: str) -> str:
     words = [keys["dtype"], keys.get("epilogue") or keys.get("scaling") or "plain"]
+    if "weights" in keys:
+        words[1:1] = keys["weights"], str(keys["group_size"])
     traits = {
         "tf32": keys.get("precision") == "tf32",
         "row-major": keys.get("b_layout") == "row",

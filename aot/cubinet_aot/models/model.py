@@ -15,7 +15,7 @@ from cubinet_aot.manifest.file import at_key
 from cubinet_aot.manifest.workload import Case
 from cubinet_aot.models import calls, fusion, inspection, quantization, roles, sharding, shares, skeleton
 from cubinet_aot.models.checkpoint import Checkpoint
-from cubinet_aot.models.layer import Layer, Role, Scheme, Weight
+from cubinet_aot.models.layer import FLOAT12, Layer, Role, Scheme, Weight
 from cubinet_aot.models.request import Layers, Request
 
 _MOST_NAMES = 8  # in a note
@@ -64,11 +64,18 @@ def _schemes(
     found = {}
     for layer in layers:
         names = [name for each in (layer.name, *fusion.fused_names(layer)) for name in saved.of(each)]
-        found[layer.name] = rules.scheme(names, only_by_name=layer.roles in ((Role.HEAD,), (Role.ROUTER,)))
+        is_spared = layer.roles in ((Role.HEAD,), (Role.ROUTER,)) or (rules.spares_towers and bool(layer.tower))
+        found[layer.name] = rules.scheme(names, only_by_name=is_spared)
     for module in {weight.module for weight in weights if weight.kind == EXPERTS and len(weight.shape) > 1}:
         # A checkpoint has a linear layer for each expert.
         found[module] = rules.scheme([*saved.of(module), *saved.of(f"{module}.0.down_proj")])
     return {name: scheme for name, scheme in found.items() if scheme}
+
+
+def _in_float12(layers: Sequence[Layer], dtype: str) -> list[Layer]:
+    if dtype != "bfloat16":
+        raise ArgumentError(f"--weights float12 packs bfloat16, and this model runs in {dtype}; add --dtype bfloat16")
+    return [layer._replace(scheme=layer.scheme or FLOAT12) for layer in layers]
 
 
 def _listed(layers: Sequence[Layer]) -> str:
@@ -132,6 +139,8 @@ def read(checkpoint: Checkpoint, request: Request) -> Model:
     layers = [layer._replace(scheme=schemes.get(layer.name)) for layer in plain]
     # With --dtype, a quantized checkpoint may also be served dequantized.
     forms = [layers, plain] if schemes and request.dtype else [layers]
+    if request.weights:  # a layer that is tied, or whose model reads its weight, still runs in bfloat16
+        forms.append(_in_float12(layers, engine_dtype if request.layers == Layers.fused else dtype))
 
     fused = [] if request.layers == Layers.separate else _in_an_engine(forms, engine_dtype, request)
     separate = [] if request.layers == Layers.fused else _in_transformers(forms, dtype, request)

@@ -10,9 +10,14 @@ class Layers(StrEnum):
     both = "both"
 
 
+class Weights(StrEnum):
+    float12 = "float12"
+
+
 class Request(NamedTuple):
     tp: int
     targets: list[str]
     dtype: str | None
     layers: Layers
     max_m: int
+    weights: Weights | None = None

@@ -1,4 +1,4 @@
-"""Quantized checkpoints: which layers run in 8 bits, which stay in 16, and which are left out."""
+"""Quantized checkpoints: which layers run in 8 bits or packed, which stay in 16, and which are left out."""
 
 import json
 
@@ -117,10 +117,13 @@ def test_the_settings_may_be_in_the_language_models_config(scaled):
 @pytest.mark.parametrize(
     ("settings", "label", "bits"),
     [
-        ({"quant_method": "gptq", "bits": 4}, "4 bits by gptq", 4),
+        ({"quant_method": "gptq", "bits": 3}, "3 bits by gptq", 3),
+        ({"quant_method": "gptq", "bits": 8, "sym": False}, "8 bits by gptq", 8),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 16}, "4 bits by gptq in groups of 16", 4),
+        ({"quant_method": "awq", "bits": 4, "version": "gemv"}, "4 bits by awq", 4),
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "4 bits by bitsandbytes", 4),
-        (compressed(group(tensors("int", "group", bits=4), None)), "W4A16 int", 4),
-        (compressed(group(tensors("float", "channel"), None)), "W8A16 float", 8),
+        (compressed(group(tensors("float", "tensor_group", bits=4, group_size=16), None)), "W4A16 float", 4),
+        (compressed(group(tensors("int", "channel", symmetric=False), None)), "W8A16 int", 8),
         (compressed(INT8_GROUP | {"input_activations": {"symmetric": False}}), "W8A8 int with zero points", 8),
         (BLOCK_FP8 | {"weight_block_size": [64, 64]}, "FP8 in blocks of 64 × 64", 8),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4", 4),
@@ -135,8 +138,8 @@ def test_other_methods_are_left_out_by_name(report, settings, label, bits):
 
 @pytest.mark.parametrize(("name", "method"), [("quantize_config.json", "gptq"), ("quant_config.json", "awq")])
 def test_an_older_tool_keeps_its_settings_in_a_file(init, project, name, method):
-    write(project.folder / name, json.dumps({"w_bit": 4}))
-    assert f"left out: linear layers in 4 bits by {method}" in init(LLAMA).out
+    write(project.folder / name, json.dumps({"w_bit": 2}))
+    assert f"left out: linear layers in 2 bits by {method}" in init(LLAMA).out
 
 
 def test_quantized_experts_count_at_their_own_width(report):
@@ -151,7 +154,8 @@ def test_quantized_experts_count_at_their_own_width(report):
 def test_with_a_dtype_it_is_also_served_dequantized(calls, settings):
     plain = calls(LLAMA, "--dtype=float16")
     found = calls(LLAMA | {"quantization_config": settings}, "--dtype=float16")
-    assert {name: [each for each in found[name] if each.op != "scaled_gemm"] for name in found} == plain
+    assert {name: [each for each in found[name] if each in plain[name]] for name in found} == plain
+    assert found != plain
 
 
 def test_fp8_is_left_out_on_a_gpu_that_has_no_kernels_for_it(report, scaled):
