@@ -73,5 +73,5 @@ def _stored(layer: Layer) -> dict[str, Tensor]:
 
 def _may_be_gated(layer: Layer) -> bool:
     """`linear` gives the same result either way, and the compile pass finds out whether a gate follows."""
-    sizes = getattr(layer, "output_partition_sizes", ())
+    sizes: list[int] = getattr(layer, "output_partition_sizes", [])
     return len(sizes) == 2 and sizes[0] == sizes[1] and layer.bias is None
