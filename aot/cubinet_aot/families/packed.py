@@ -16,7 +16,7 @@ from cubinet.ops.gemm.traits import LINEAR_EPILOGUES
 from cubinet.ops.packed import packing_named
 from cubinet_aot.families.gemm import Product, fragment_columns, product_of, those_possible
 from cubinet_aot.families.hopper_memory import CAPACITY, SharedMemory
-from cubinet_aot.families.hopper_shapes import NARROW_SPLIT
+from cubinet_aot.families.hopper_shapes import HALF, NARROW_SPLIT
 from cubinet_aot.families.request import ClusterShape, GemmRequest, Unsupported, require
 from cubinet_aot.families.units import KIB, VECTOR
 from cubinet_aot.families.warp import SHARED_MEMORY
@@ -36,9 +36,11 @@ class Shape(NamedTuple):
     budget: int = CAPACITY
 
 
-# Chosen by measurement. A group size that is not the format's usual one gets only the first of each family.
-_NARROW = [Shape(16, 128, 256), Shape(16, 64, 256), Shape(32, 128, 256)]
-_WIDE = [Shape(128, 128), Shape(64, 128), Shape(64, 64)]
+# A group size that is not the format's usual one gets only the first of each list. Those that do not fit are left out.
+_NARROW = [Shape(16, 128, 256), Shape(16, 64, 256, HALF), Shape(32, 64, 256), Shape(32, 128, 256)]
+# With so few bytes to each weight, it takes deeper or wider stages to keep up with the memory.
+_NARROW_FOR_4_BITS = [Shape(8, 64, 512, HALF), Shape(8, 256, 256), Shape(16, 64, 512), Shape(16, 256, 256)]
+_WIDE = [Shape(128, 128), Shape(64, 64), Shape(64, 128), Shape(128, 64), Shape(192, 128)]
 _WARP = [Shape(16, PANEL_ROWS), Shape(64, PANEL_ROWS)]
 
 
@@ -46,7 +48,8 @@ def narrow(request: GemmRequest) -> Iterator[Variant]:
     product = _product(request)
     require(request.arch == "sm_90a", "needs sm_90a")
     require(request.family or not request.tile or request.tile[0] < _WIDE_FROM, f"has tiles under {_WIDE_FROM} rows")
-    return _variants(product, _NARROW, _narrow_variant)
+    has_4_bits = FORMATS[request.weights].bits == 4
+    return _variants(product, _NARROW + _NARROW_FOR_4_BITS if has_4_bits else _NARROW, _narrow_variant)
 
 
 def wide(request: GemmRequest) -> Iterator[Variant]:
