@@ -18,7 +18,6 @@ DEPENDENCIES = {
     requirement.name: requirement.specifier
     for requirement in map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
 }
-LOWEST = {name: spec.version for name, specs in DEPENDENCIES.items() for spec in specs if spec.operator == ">="}
 
 OPEN = """
 import importlib.util, sys
@@ -96,14 +95,21 @@ def test_what_an_engine_asks_for_is_allowed(name, version):
     assert version in DEPENDENCIES[name]
 
 
+def lowest_version(name):
+    """Of those that are allowed and have a build for this Python."""
+    listed = json.loads(run(*PIP, "index", "versions", "--json", "--only-binary", ":all:", name).stdout)
+    return min(DEPENDENCIES[name].filter(map(Version, listed["versions"])))
+
+
 @pytest.fixture(scope="module")
 def lowest_path(tmp_path_factory):
     """A `PYTHONPATH` that puts the lowest allowed version of each dependency before the installed one."""
     folder = tmp_path_factory.mktemp("lowest")
-    run(*PIP, "install", "--no-compile", "--target", folder, *(f"{name}=={LOWEST[name]}" for name in DEPENDENCIES))
+    lowest = {name: lowest_version(name) for name in DEPENDENCIES}
+    run(*PIP, "install", "--no-compile", "--target", folder, *(f"{name}=={each}" for name, each in lowest.items()))
     path = os.pathsep.join([str(folder), PYTHONPATH])
     imported = json.loads(run_python(VERSIONS, path=path))
-    assert {name: Version(each) for name, each in imported.items()} == {name: Version(LOWEST[name]) for name in LOWEST}
+    assert {name: Version(each) for name, each in imported.items()} == lowest
     return path
 
 

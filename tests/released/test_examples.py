@@ -54,12 +54,16 @@ def names_in(bundle):
 
 
 def assert_builds_as_before(release, manifest, *options):
-    """Returns the names of the variants."""
+    """Returns the names of the variants that must still be built."""
     before, cache = Path("before").absolute(), Path("cache-before").absolute()
     release.command("build", manifest.absolute(), "-o", before, "--cache", cache, *options, fake=True)
     names = {each["name"] for each in json.loads(release.command("list", before, "--json"))}
     assert succeed("build", manifest, "-o", "now", *options)["stale"] == []
-    assert names and names_in("now") == names
+    # Today's families may add tiles. Pruning may then keep another of those that no tuning file names.
+    if "--prune" in options:
+        tables = "".join(path.read_text() for path in manifest.parent.glob("tuning/*.toml"))
+        names = {name for name in names if f'"{name.rpartition("/")[2]}"' in tables}
+    assert names and names <= names_in("now")
     return names
 
 
@@ -120,7 +124,7 @@ def test_the_tuning_file_in_the_docs(release, page):
 
 
 def test_the_readmes_make_targets(page):
-    for name in ("Makefile", "pyproject.toml", "constraints.txt"):
+    for name in ("Makefile", "pyproject.toml", "constraints.txt", ".python-version"):
         shutil.copy(ROOT / name, ".")
     artifacts, test = (
         subprocess.run([*shlex.split(line), "--dry-run"], capture_output=True, text=True, check=True).stdout

@@ -69,6 +69,7 @@ def warp(request: GemmRequest) -> Iterator[Variant]:
 def _product(request: GemmRequest) -> Product:
     product = product_of(request, packed=True)
     require(request.dtype in HALVES and product.accumulator == "float32", "sums 16-bit floats in float32")
+    require(request.b_dtype is None, "has no b_dtype: its weights name their format")
     require((request.a_layout, request.b_layout) == ("row", "column"), "has no layouts to choose")
     require(request.alignment in (None, VECTOR), "needs 16-byte aligned activations; others are repacked")
     require(not request.grouped and request.schedule in (None, "cooperative"), "has no groups and no other schedule")

@@ -53,8 +53,8 @@ def test_a_damaged_index_is_named(bundle, text):
 
 
 def test_a_newer_format_names_both_versions(bundle):
-    write(bundle / "index.json", '{"format": 2, "groups": "of another kind"}')
-    with pytest.raises(BundleError, match="format version 2, and this loader reads 1"):
+    write(bundle / "index.json", '{"format": 3, "groups": "of another kind"}')
+    with pytest.raises(BundleError, match="format version 3, and this loader reads 1 to 2"):
         cubinet.load(bundle)
 
 
@@ -67,7 +67,7 @@ def test_an_id_cannot_point_outside_the_bundle(bundle, id):
 
 NEWER = {
     "index": lambda index, row: index.update(weights={}),
-    "row": lambda index, row: row.update(weights="int4"),
+    "row": lambda index, row: row.update(sparsity="2:4"),
     "operand": lambda index, row: row["operands"]["b"].update(bits=4),
     "design": lambda index, row: row["design"].update(packed=True),
     "resources": lambda index, row: row["resources"].update(tensor_memory=1),
@@ -91,10 +91,10 @@ def test_what_is_not_fully_understood_is_never_chosen(bundle, part):
 def test_an_unknown_field_in_an_artifacts_own_record_stops_its_code(project):
     project.write(gemm_entry()).build()
     (path,) = project.bundle.glob("*/meta.json")
-    write(path, json.dumps(json.loads(path.read_bytes()) | {"weights": "int4"}))
+    write(path, json.dumps(json.loads(path.read_bytes()) | {"sparsity": "2:4"}))
     edit(project.bundle, lambda index, row: row["digests"].update({"meta.json": sha256(path.read_bytes())}))
     catalog = Catalog([Bundle(project.bundle)])
-    with pytest.raises(BundleError, match="unknown field `weights`; upgrade cubinet"):
+    with pytest.raises(BundleError, match="unknown field `sparsity`; upgrade cubinet"):
         catalog.library(*catalog.artifacts())
 
 
@@ -217,8 +217,10 @@ def test_loading_and_choosing_import_nothing_heavy_and_have_no_side_effects(bund
 import os, sys
 sys.dont_write_bytecode, effects = True, []
 def watch(event, args):
-    if event.startswith(("subprocess.", "socket.", "os.fork", "os.exec", "os.system", "os.mkdir", "ctypes.dlopen")):
+    if event.startswith(("subprocess.", "socket.", "os.fork", "os.exec", "os.system", "os.mkdir")):
         effects.append(event)
+    if event == "ctypes.dlopen" and args[0]:  # importing ctypes opens the process itself, which has no name
+        effects.append(args[0])
     if event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR):
         effects.append(args[0])
 sys.addaudithook(watch)

@@ -84,7 +84,7 @@ def test_any_value_in_a_manifest_makes_jobs_or_a_manifest_error(tmp_path, monkey
 def test_a_variant_is_what_its_entry_asked_for(tmp_path, seed):
     generator, served = random.Random(seed), 0
     choices = {key: parser.schema["enum"] for key, parser in KINDS["gemm"].keys.items() if "enum" in parser.schema}
-    for _ in range(200):
+    for _ in range(300):
         keys = ["arch", "dtype", *generator.sample(sorted(choices), 3)]
         asked = {key: KINDS["gemm"].keys[key](generator.choice(choices[key])) for key in keys}
         try:
@@ -97,6 +97,8 @@ def test_a_variant_is_what_its_entry_asked_for(tmp_path, seed):
             a, b, out = (variant.operands[name] for name in ("a", "b", "out"))
             found = {"dtype": a.dtype, "b_dtype": b.dtype, "out_dtype": out.dtype}
             found |= {key: getattr(variant, key) for key in ("arch", "family", "accumulator", "precision")}
+            if variant.weights:
+                found |= {"weights": variant.weights.format, "group_size": variant.weights.group_size or "row"}
             assert all(asked[key] == found[key] for key in asked.keys() & found.keys()), asked
             layouts = {"a_layout": a.layout, "b_layout": b.layout, "out_layout": out.layout}
             assert all(layouts[key] in (asked[key], "any") for key in asked.keys() & layouts.keys()), asked

@@ -61,8 +61,9 @@ def test_fake_tensors_give_a_fake_result(k, whole):
 def test_the_old_tracers_are_refused(k, whole):
     x = whole(4, 16)
     k.linear(x, x)
-    with pytest.raises(cubinet.ArgumentError, match=r"torch\.jit\.trace cannot record"):
-        torch.jit.trace(lambda y: k.linear(y, x), x)
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+        with pytest.raises(cubinet.ArgumentError, match=r"torch\.jit\.trace cannot record"):
+            torch.jit.trace(lambda y: k.linear(y, x), x)
     with pytest.raises(cubinet.ArgumentError, match="x must be a torch tensor, not Proxy"):
         torch.fx.symbolic_trace(lambda y: k.linear(y, x))
 
