@@ -30,7 +30,8 @@ TOKENS = torch.randint(SIZE.vocabulary, (33,), generator=torch.Generator().manua
 
 def environment(caches):
     """Inductor keeps its usual cache, since compiling for a CPU is slow."""
-    return {name: value for name, value in isolated(caches).items() if name != "TORCHINDUCTOR_CACHE_DIR"}
+    kept = {name: value for name, value in isolated(caches).items() if name != "TORCHINDUCTOR_CACHE_DIR"}
+    return kept | {"VLLM_DISABLED_KERNELS": "HummingMxFp4LinearKernel"}  # to be chosen, it asks the driver
 
 
 def emulate(patch):
