@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.quantization import auto_awq, auto_gptq
-from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors, schemes
 
 from cubinet import checkpoints
 from cubinet.checkpoints import Quantized
@@ -91,23 +89,24 @@ def _compressed_mxfp4(layer: Layer, scheme: Any) -> Reader | Miss:
 
 
 # By exact class: a subclass, or a method that wraps one of these, computes something of its own.
-_READERS: dict[type, Callable[[Layer, Any], Reader | Miss]] = {
-    auto_gptq.AutoGPTQLinearMethod: _gptq,
-    auto_awq.AutoAWQLinearMethod: _awq,
-    auto_awq.AutoAWQMarlinLinearMethod: _awq,
-    schemes.CompressedTensorsWNA16: _compressed_integers,
-    schemes.CompressedTensorsW8A16Fp8: _compressed_float8,
-    schemes.CompressedTensorsW4A4Mxfp4: _compressed_mxfp4,
+# They go by name, since importing them would slow the start of every other engine.
+_READERS: dict[str, Callable[[Layer, Any], Reader | Miss]] = {
+    "AutoGPTQLinearMethod": _gptq,
+    "AutoAWQLinearMethod": _awq,
+    "AutoAWQMarlinLinearMethod": _awq,
+    "CompressedTensorsWNA16": _compressed_integers,
+    "CompressedTensorsW8A16Fp8": _compressed_float8,
+    "CompressedTensorsW4A4Mxfp4": _compressed_mxfp4,
 }
 
 
 def offer(layer: Layer) -> Offer | Miss | None:
     method = layer.quant_method
-    if type(method) is compressed_tensors.CompressedTensorsLinearMethod:
+    if _name_in_vllm(method) == "CompressedTensorsLinearMethod":
         method = layer.scheme
-    if type(method) not in _READERS:
+    if (reader_for := _READERS.get(_name_in_vllm(method))) is None:
         return None
-    read = _READERS[type(method)](layer, method)
+    read = reader_for(layer, method)
     found = read if isinstance(read, Miss) else packed.offer(layer, read, layer.params_dtype)
     if isinstance(found, Miss):
         return found
@@ -119,6 +118,11 @@ def offer(layer: Layer) -> Offer | Miss | None:
         reloading.expect_from_each_part(layer, (*_GROUP_INDICES, "weight_shape"))
 
     return Offer(found.workloads, take)
+
+
+def _name_in_vllm(method: object) -> str:
+    """That of its class, or nothing for another package's."""
+    return type(method).__name__ if type(method).__module__.startswith("vllm.") else ""
 
 
 def _is_split_by_columns(layer: Layer) -> bool:
