@@ -41,6 +41,12 @@ def per_token_group_fp8_quant(input, output_q, output_s, group_size, eps, fp8_mi
     output_q.copy_((groups / output_s[..., None]).flatten(-2))
 
 
+@_operator
+def vocab_parallel_embedding(out, input_ids, weight, start, end, *added_vocabulary):
+    is_here = (start <= input_ids) & (input_ids < end)
+    out.copy_(weight[(input_ids - start) * is_here] * is_here[:, None])
+
+
 def _gated(input):
     gate, up = input.float().chunk(2, -1)
     return functional.silu(gate) * up
