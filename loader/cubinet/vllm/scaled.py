@@ -50,27 +50,12 @@ class CubinetFp8Kernel(_Fp8):
         return self.kernels.scaled_gemm(A, B, As, Bs.view(1, -1), bias, out_dtype=out_dtype).view(output_shape)
 
 
-class _FusibleQuantiser:
-    """In a compiled graph, vLLM's quantiser as plain torch, which Inductor fuses with the norm or the gate before it.
-
-    vLLM's own fused kernels take two to five times as long as reading their input does.
-    """
-
-    def __init__(self, quantiser: Any) -> None:
-        self._quantiser = quantiser
-
-    def __call__(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        quantise = self._quantiser.forward_native if torch.compiler.is_compiling() else self._quantiser
-        return quantise(*args, **kwargs)
-
-
 class CubinetBlockFp8Kernel(_BlockFp8):
     """Unlike DeepGEMM's, it leaves the checkpoint's weights and scales as they are, and needs no warm-up."""
 
     def __init__(self, replaced: Any, kernels: Kernels) -> None:
         super().__init__(replaced.config)
         self.kernels = kernels
-        self.quant_fp8: Any = _FusibleQuantiser(self.quant_fp8)
 
     def apply_block_scaled_mm(self, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
         return self.kernels.scaled_gemm(A, B.T, As, Bs.T, out_dtype=self.config.out_dtype)
