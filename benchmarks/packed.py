@@ -4,6 +4,7 @@ It needs vLLM 0.26. A peer's weights are random bits in its own layout, since on
 """
 
 import copy
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -20,6 +21,7 @@ from cubinet_aot.tune.timing import copies_for, launches_for
 from cubinet_aot.verify.samples import packed, random
 
 GROUP = 128
+LLAMA_LAYERS = 32
 PHASES = {"decode": (1, 16, 32, 64), "middle": (128, 512), "prefill": (4096,)}
 FLOOR_FROM, FLOOR_UP_TO = 16e6, 16  # bytes of weights, and rows
 Layer = Callable[[Tensor, int], Tensor]  # takes x and the launch's number
@@ -101,6 +103,17 @@ def measure(report: Report, format: str, n: int, k: int, phases: dict[str, tuple
                 times["best"] = min(rivals)
 
 
+def packing_seconds(format: str) -> float:
+    """For all the linear layers of Llama 3 8B. Drawing their random values is counted too."""
+    forms = [Form(packing_named(format, "usual"), tuple(shape), gated=False) for shape in SHAPES["linear"]["llama3-8b"]]
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for form in forms * LLAMA_LAYERS:
+        packed(form)
+    torch.cuda.synchronize()
+    return round(time.perf_counter() - start, 2)
+
+
 if __name__ == "__main__":
     report = Report("packed", __doc__)
     for format in ("int4", "float12", "mxfp4", "int8", "float8_e4m3fn"):
@@ -111,4 +124,7 @@ if __name__ == "__main__":
             for peer in ("best", "marlin", "cuBLAS", "floor"):
                 title = f"{format} {phase}, to {peer}"
                 report.ratio(title, peer, lambda row: (row["format"], row["phase"]) == (format, phase))
+    for format in ("int4", "float12"):
+        report.summary[f"{format}, seconds to pack"] = seconds = packing_seconds(format)
+        print(f"{format}: {seconds} s to pack")
     report.write()
