@@ -53,7 +53,7 @@ class Constants(NamedTuple):
     promotion: float = 1.03e-6  # of FP8 sums to float32: for each accumulator, in each 128 of K
     lone_promotion: float = 0.0224  # in each 128 of K, if no other warpgroup fills the gaps
     block_scales: float = 0.021  # in each 128 of K
-    # Packed weights, for each 64 × 128 of them.
+    # Packed weights, for each 64 × 128 of them. These are estimates, and have not been fitted.
     widening: float = 0.0065  # for each unit of the format's `widening_cost`
     narrow_row: float = 0.002  # for each row of A, by `mma.sync`
     unhidden: float = 0.9  # the share of the widening that WGMMA does not run under
@@ -99,7 +99,7 @@ class Constants(NamedTuple):
 CONSTANTS = Constants()
 # Fitted apart. A group's tiles run side by side, so more of B's rereads hit L2.
 GROUPED_CONSTANTS = Constants(launch=2.53, l2_rate=3.6e4, write=1.27, reread=0.13, store=4.46e-5, cluster=0, blend=5.73)
-PACKED_CONSTANTS = Constants()
+PACKED_CONSTANTS = Constants()  # `benchmarks.fit` fits these apart too; until then they are the dense ones
 
 
 def _layout(packing: Packing) -> "Layout":

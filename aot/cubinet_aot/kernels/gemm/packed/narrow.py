@@ -1,4 +1,4 @@
-"""The Hopper main loop for packed weights and few rows, by `mma.sync`: WGMMA is no faster for 8 rows than for 32.
+"""The Hopper main loop for packed weights and few rows, by `mma.sync`: WGMMA gains little under 32 rows.
 
 A stage is one to four cells deep, and as many warps form a *team*. Each takes one of those cells for all the team's
 slabs, so that it reads the activations once for all of them. At the end they trade sums, and each keeps one slab's.

@@ -1,4 +1,4 @@
-"""The Hopper main loop for every packed format. WGMMA takes the weights from registers.
+"""The Hopper main loop for packed weights and many rows. WGMMA takes the weights from registers.
 
 A stage is one cell. While the instructions of one half run, the warp widens the next half into a second set of
 registers. Where groups have scales, each group's sums are scaled and added to the totals as soon as they are ready.
